@@ -1,0 +1,3 @@
+from ckpttools.cli import main
+
+main()

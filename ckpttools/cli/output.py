@@ -1,0 +1,105 @@
+"""Results go to stdout; progress, notes, warnings and errors go to stderr."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ckpttools.errors import CkptError
+from ckpttools.wording import counted, format_size
+
+if TYPE_CHECKING:
+    from ckpttools.jobs.write_model import WriteResult
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_LOG_INTERVAL_SECONDS = 10
+
+
+def say(text: str, *, err: bool = False) -> None:
+    """Names come from files, so escape sequences in them are shown, not sent to the terminal."""
+    click.echo(_CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text), err=err)
+
+
+def print_json(result: Any) -> None:
+    """A result's `details` are fields of the object itself."""
+    fields = dataclasses.asdict(result) if dataclasses.is_dataclass(result) else result  # type: ignore[arg-type]
+    details = fields.pop("details", {})
+    click.echo(json.dumps(details | fields, default=str, allow_nan=False))
+
+
+def print_error(error: CkptError, *, as_json: bool) -> None:
+    if as_json:
+        print_json({"error": {"code": error.code, "message": error.message, "fix": error.fix, "file": error.path}})
+    say(f"Error: {error.message}\n{error.fix}", err=True)
+
+
+def print_remarks(notes: Iterable[str], warnings: Iterable[str], *, quiet: bool) -> None:
+    for note in () if quiet else notes:
+        say(note, err=True)
+    for warning in warnings:
+        say(f"Warning: {warning}", err=True)
+
+
+def describe(details: dict[str, object]) -> str:
+    facts = (f"{name.replace('_', ' ')} {value}" for name, value in details.items() if value not in (None, {}, []))
+    return ", ".join(facts)
+
+
+@contextmanager
+def progress_bar(*, enabled: bool) -> Iterator[Callable[[int, int], None] | None]:
+    """Bytes, rate and time left: a live bar on a terminal, a line now and then in a log."""
+    if not enabled:
+        yield None
+        return
+    bars: list[Any] = []
+    started = last_line = time.monotonic()
+
+    def show(done: int, total: int) -> None:
+        nonlocal last_line
+        now = time.monotonic()
+        if sys.stderr.isatty():
+            if not bars:
+                from tqdm import tqdm
+
+                bars.append(tqdm(total=total, unit="B", unit_scale=True, leave=False, dynamic_ncols=True))
+            bars[0].total = total
+            bars[0].update(done - bars[0].n)
+        elif done and now - last_line >= _LOG_INTERVAL_SECONDS:
+            last_line, rate = now, done / (now - started)
+            left = f"{(total - done) / rate:.0f} s left"
+            say(f"{format_size(done)} of {format_size(total)}, {format_size(rate)}/s, {left}", err=True)
+
+    try:
+        yield show
+    finally:
+        for bar in bars:
+            bar.close()
+
+
+def run_writing_job(job: Callable[..., WriteResult], *, as_json: bool, quiet: bool, **arguments: Any) -> None:
+    started = time.monotonic()
+    with progress_bar(enabled=not (as_json or quiet)) as progress:
+        result = job(**arguments, progress=progress)
+    seconds = time.monotonic() - started
+    if not (as_json or quiet):
+        facts = describe(result.details)
+        say(f"Read {result.source}{f': {facts}' if facts else ''}.", err=True)
+    print_remarks(result.notes, result.warnings, quiet=quiet)
+    if as_json:
+        print_json(result)
+    elif quiet:
+        say(str(result.output))
+    else:
+        contents = f"{counted(result.tensor_count, 'tensor')}{f' in {result.dtype}' if result.dtype else ''}"
+        summary = f"{result.output}: {contents}, {format_size(sum(result.files.values()))}"
+        say(f"Would write {summary}" if result.dry_run else f"Wrote {summary}, in {seconds:.1f} s")
+        for name, nbytes in result.files.items() if result.dry_run else ():
+            say(f"  {format_size(nbytes):>9}  {name}")

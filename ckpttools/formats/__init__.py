@@ -1,0 +1,1 @@
+"""One file to lazy tensors and back: torch zip, torch legacy, safetensors."""

@@ -1,0 +1,1 @@
+"""One module per command: the public function that reads, plans and writes."""

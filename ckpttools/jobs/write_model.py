@@ -1,0 +1,158 @@
+"""The last step of every job that makes a model: plan the files, check the destination, write, commit."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ckpttools.errors import NotFoundError, UnsupportedError, UsageError
+from ckpttools.jobs.options import OutputSettings, names_one_file
+from ckpttools.layouts.checkpoint import Checkpoint
+from ckpttools.layouts.destination import FolderChanges, plan_folder_changes, require_free_file
+from ckpttools.layouts.model_config import adopt_vocab_size, fit_to_weights, main_dtype, without_tied_head
+from ckpttools.layouts.model_folder import ADAPTER_FILES, MODEL_FILES
+from ckpttools.layouts.model_plan import ModelPlan, plan_weights
+from ckpttools.layouts.side_files import ADAPTER_CONFIG, CONFIG, SideFiles, read_config_source, read_side_files
+from ckpttools.layouts.tokenizer import set_eos_token
+from ckpttools.storage.sink import write_synced
+from ckpttools.storage.source import RetryLog
+from ckpttools.storage.staging import clear_stale_staging, require_space, staged
+from ckpttools.tensors.lazy import TensorMap, cast_floats
+from ckpttools.tensors.writer import write_files
+from ckpttools.wording import listed
+
+_QUANTISATION_ENDINGS = (".absmax", ".qweight", ".SCB", "weight_scale", "weight_scale_inv")
+
+
+@dataclass(frozen=True)
+class WriteResult:
+    """What a job wrote, or in a dry run would write."""
+
+    output: Path
+    source: Path
+    files: dict[str, int]
+    """The size of each in bytes, by name."""
+    tensor_count: int
+    dtype: str | None
+    """That of most of the floating-point elements."""
+    dry_run: bool
+    details: dict[str, object] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def gather_side_files(checkpoint: Checkpoint, output: Path, settings: OutputSettings) -> SideFiles:
+    """The checkpoint's own config and tokenizer, then those of `--config-from`."""
+    if names_one_file(output):
+        if settings.config_from is not None or settings.eos_token is not None:
+            message = f"{output} is one file, so it has no place for a config or a tokenizer."
+            raise UsageError(message, "Give a folder as the output, or leave out `--config-from` and `--eos-token`.")
+        return SideFiles()
+    files = read_side_files(checkpoint.folder)
+    if settings.config_from is not None:
+        added = files.fill_from(read_config_source(settings.config_from, settings.hub))
+        if CONFIG in added:
+            config = files.json(CONFIG)
+            checkpoint.warnings += adopt_vocab_size(config, checkpoint.tensors)
+            files.set_json(CONFIG, config)
+        elif CONFIG in files:
+            checkpoint.notes.append("The checkpoint has a config.json of its own, which wins over `--config-from`.")
+    return files
+
+
+def write_model(
+    model: Checkpoint, side_files: SideFiles, output: Path, settings: OutputSettings, retries: RetryLog
+) -> WriteResult:
+    """Write `model.tensors`, as an adapter if that is its kind. Its notes and warnings pass into the result."""
+    if not model.tensors:
+        raise NotFoundError("no_weights", f"{model.path} has no tensors to write.", "Check the path.", model.path)
+    warnings = [*model.all_warnings, *([] if settings.dry_run else clear_stale_staging(output))]
+    tensors = _in_output_dtype(model, settings)
+    sources = [*model.files, *side_files.origins.values()]
+    safetensors = settings.is_safetensors(output)
+    if names_one_file(output):
+        require_free_file(output, sources, overwrite=settings.overwrite)
+        plan, changes = plan_weights(tensors, output.name, None, safetensors=safetensors), FolderChanges()
+    else:
+        is_adapter = model.kind == "adapter"
+        config, small_files = _settle_side_files(side_files, tensors, output, settings, is_adapter, warnings)
+        tensors = without_tied_head(config, tensors) if safetensors else tensors
+        families = ADAPTER_FILES if is_adapter else MODEL_FILES
+        # PEFT reads no index.
+        limit = None if is_adapter else settings.max_shard_bytes
+        plan = plan_weights(tensors, families[0 if safetensors else 1], limit, safetensors=safetensors)
+        small_files |= plan.small_files
+        changes = plan_folder_changes(output, families, small_files, sources, overwrite=settings.overwrite)
+        plan = replace(plan, small_files=changes.small_files)
+    require_space(output, sum(plan.sizes.values()))
+    if not settings.dry_run and (non_finite := _write(plan, output, changes, settings, model.buffers)):
+        warnings.append(f"NaN or infinite values were written in {listed(non_finite)}.")
+    dtype = main_dtype(tensors)
+    return WriteResult(
+        output,
+        model.path,
+        plan.sizes,
+        len(tensors),
+        dtype.name if dtype else None,
+        settings.dry_run,
+        model.details,
+        model.notes,
+        warnings + changes.warnings + retries.warnings(),
+    )
+
+
+def _in_output_dtype(model: Checkpoint, settings: OutputSettings) -> TensorMap:
+    if settings.dtype is None:
+        return model.tensors
+    scales = [name for name in model.tensors if name.endswith(_QUANTISATION_ENDINGS)]
+    if scales and any(model.tensors[name].dtype is not settings.dtype for name in scales) and model.kind != "zero":
+        message = f"{model.path} is quantised ({scales[0]}), and casting it would round its scales."
+        raise UnsupportedError("quantised", message, "Leave out `--dtype`, or use the unquantised model.", model.path)
+    return cast_floats(model.tensors, settings.dtype)
+
+
+def _settle_side_files(
+    files: SideFiles, tensors: TensorMap, output: Path, settings: OutputSettings, is_adapter: bool, warnings: list[str]
+) -> tuple[dict[str, object], dict[str, bytes]]:
+    """The config that the output will have, and the side files to write."""
+    # transformers takes a folder with an adapter config for an adapter, and one with a config for a model.
+    files.remove(CONFIG if is_adapter else ADAPTER_CONFIG)
+    if not is_adapter and (output / ADAPTER_CONFIG).exists():
+        warnings.append(f"transformers will load {output} as an adapter until its {ADAPTER_CONFIG} is moved away.")
+    resident = read_side_files(output)
+    # Files that the user keeps in the output, or that are the source's own, stay as they are.
+    in_place = {name for name, path in files.origins.items() if path.parent.resolve() == output.resolve()}
+    kept = {name for name in resident.contents if name not in files or name in in_place}
+    if settings.eos_token is not None:
+        files.fill_from(resident)
+        kept = {ADAPTER_CONFIG, CONFIG} & kept if is_adapter else {ADAPTER_CONFIG} & kept
+        set_eos_token(files, settings.eos_token)
+    config = resident.json(CONFIG) if CONFIG in kept else files.json(CONFIG)
+    if CONFIG in kept and not is_adapter:
+        stated, dtype = config.get("dtype") or config.get("torch_dtype"), main_dtype(tensors)
+        if dtype and stated not in (None, dtype.name):
+            warnings.append(f"{output / CONFIG} is left as it is, and says {stated}: load with dtype={dtype.name!r}.")
+    elif CONFIG in files:
+        warnings += fit_to_weights(config, tensors)
+        files.set_json(CONFIG, config)
+    return config, {name: data for name, data in files.contents.items() if name not in kept}
+
+
+def _write(
+    plan: ModelPlan, output: Path, changes: FolderChanges, settings: OutputSettings, buffers: frozenset[str]
+) -> list[str]:
+    with staged(output) as staging:
+        non_finite = write_files(
+            {staging.folder / name: file for name, file in plan.weights.items()},
+            allow_non_finite=settings.allow_non_finite,
+            may_be_infinite=buffers,  # Attention masks are kept that way.
+            progress=settings.progress,
+        )
+        for name, data in plan.small_files.items():
+            (staging.folder / name).parent.mkdir(exist_ok=True)
+            write_synced(staging.folder / name, data)
+        if names_one_file(output):
+            staging.commit_file(output.name)
+        else:
+            staging.commit_folder(changes.replacing)
+    return non_finite

@@ -1,0 +1,58 @@
+"""Which output files a model becomes. Pure planning: nothing is read or written."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from ckpttools.formats.safetensors import plan_safetensors
+from ckpttools.formats.torch_write import plan_torch_file
+from ckpttools.layouts.model_folder import INDEX_SUFFIX
+from ckpttools.storage.text import json_bytes
+from ckpttools.tensors.lazy import LazyTensor, TensorMap
+from ckpttools.tensors.writer import FilePlan
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    weights: dict[str, FilePlan]
+    small_files: dict[str, bytes]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        weights = {name: plan.nbytes for name, plan in self.weights.items()}
+        return weights | {name: len(data) for name, data in self.small_files.items()}
+
+
+def plan_weights(tensors: TensorMap, file_name: str, max_shard_bytes: int | None, *, safetensors: bool) -> ModelPlan:
+    """One file called `file_name`, or shards named after it with their index."""
+    plan_file = plan_safetensors if safetensors else plan_torch_file
+    shards = split_into_shards(tensors, max_shard_bytes, share_tied=not safetensors)
+    if len(shards) == 1:
+        return ModelPlan({file_name: plan_file(shards[0])}, {})
+    stem, suffix = os.path.splitext(file_name)
+    by_name = {f"{stem}-{number:05d}-of-{len(shards):05d}{suffix}": s for number, s in enumerate(shards, 1)}
+    weights = {name: plan_file(shard) for name, shard in by_name.items()}
+    index = {
+        "metadata": {"total_size": sum(p.tensor.nbytes for plan in weights.values() for p in plan.placements)},
+        "weight_map": dict(sorted((tensor, name) for name, shard in by_name.items() for tensor in shard)),
+    }
+    return ModelPlan(weights, {file_name + INDEX_SUFFIX: json_bytes(index)})
+
+
+def split_into_shards(tensors: TensorMap, max_bytes: int | None, *, share_tied: bool) -> list[TensorMap]:
+    """Fill shards in key order. A tensor above the limit gets one to itself."""
+    shards: list[TensorMap] = [{}]
+    homes: dict[LazyTensor, TensorMap] = {}
+    filled = 0
+    for name, tensor in tensors.items():
+        if share_tied and tensor in homes:
+            homes[tensor][name] = tensor
+            continue
+        if max_bytes is not None and filled and filled + tensor.nbytes > max_bytes:
+            shards.append({})
+            filled = 0
+        shards[-1][name] = tensor
+        homes[tensor] = shards[-1]
+        filled += tensor.nbytes
+    return shards

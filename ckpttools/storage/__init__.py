@@ -1,0 +1,1 @@
+"""Files: reads that retry, staged atomic output, Hub downloads."""

@@ -1,0 +1,1 @@
+"""Dtypes, lazy tensors and the operations on them, and the streaming executor."""
