@@ -1,0 +1,127 @@
+"""Times whole commands until their output is on disk, and prints them side by side.
+
+Keep torch out of the process that imports this: a child's peak memory starts at its parent's.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+CKPT = (sys.executable, "-m", "ckpttools")
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    command: Sequence[object]
+    inputs: Path
+    output: Path | None
+
+
+@dataclass(frozen=True)
+class Measurement:
+    seconds: float
+    fastest: float
+    slowest: float
+    peak_mb: float
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    arguments = argparse.ArgumentParser(description=description)
+    arguments.add_argument("--work", type=Path, help="keep the inputs here and reuse them; default: a temporary folder")
+    arguments.add_argument("--rounds", type=int, default=3)
+    arguments.add_argument("--warm", action="store_true", help="start with the inputs in the page cache, not on disk")
+    arguments.add_argument("--prepare", action="store_true", help="only make the inputs, in --work")
+    return arguments
+
+
+@contextmanager
+def work_folder(chosen: Path | None) -> Iterator[Path]:
+    if chosen is not None:
+        chosen.mkdir(parents=True, exist_ok=True)
+        yield chosen
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder)
+
+
+def run_module(module: str, *arguments: object) -> None:
+    subprocess.run([sys.executable, "-m", module, *map(str, arguments)], check=True, env=_environment())
+
+
+def files_under(path: Path) -> list[Path]:
+    return [path] if path.is_file() else sorted(child for child in path.rglob("*") if child.is_file())
+
+
+def remove(path: Path | None) -> None:
+    if path is not None and path.is_dir():
+        shutil.rmtree(path)
+    elif path is not None:
+        path.unlink(missing_ok=True)
+
+
+def compare(contenders: Sequence[Contender], rounds: int, *, warm: bool) -> dict[str, Measurement]:
+    """The contenders take turns in each round. The last round's outputs are left for checking."""
+    runs: dict[str, list[tuple[float, float]]] = {contender.name: [] for contender in contenders}
+    for _ in range(rounds):
+        for contender in contenders:
+            runs[contender.name].append(_run_once(contender, warm))
+    results = {}
+    for name, samples in runs.items():
+        seconds = [sample[0] for sample in samples]
+        peak = max(sample[1] for sample in samples)
+        results[name] = Measurement(statistics.median(seconds), min(seconds), max(seconds), peak)
+    return results
+
+
+def print_table(title: str, results: dict[str, Measurement], baseline: str) -> None:
+    print(f"\n{title}\n\n| | median s | range s | time / {baseline} | peak MB |\n|---|---|---|---|---|")
+    for name, result in results.items():
+        ratio = result.seconds / results[baseline].seconds
+        spread = f"{result.fastest:.2f}-{result.slowest:.2f}"
+        print(f"| {name} | {result.seconds:.2f} | {spread} | {ratio:.2f} | {result.peak_mb:,.0f} |", flush=True)
+
+
+def _environment() -> dict[str, str]:
+    return {"DS_ACCELERATOR": "cpu", **os.environ}
+
+
+def _run_once(contender: Contender, warm: bool) -> tuple[float, float]:
+    remove(contender.output)
+    for path in files_under(contender.inputs):
+        _set_cached(path, warm)
+    os.sync()
+    with tempfile.TemporaryFile() as log:
+        started = time.perf_counter()
+        process = subprocess.Popen(list(map(str, contender.command)), stdout=log, stderr=log, env=_environment())
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode:
+            log.seek(0)
+            raise SystemExit(f"{contender.name} failed:\n{log.read().decode(errors='replace')[-2000:]}")
+    for path in files_under(contender.output) if contender.output else ():
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+    return time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6
+
+
+def _set_cached(path: Path, cached: bool) -> None:
+    with open(path, "rb", buffering=0) as file:
+        if cached:
+            buffer = bytearray(1 << 22)
+            while file.readinto(buffer):
+                pass
+        else:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
