@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import shutil
 import sys
 from pathlib import Path
 
@@ -32,8 +33,10 @@ def beside_peers(work: Path, stage: int, args: argparse.Namespace) -> None:
     if args.prepare:
         return
     deepspeed = importlib.util.find_spec("deepspeed")
-    assert deepspeed is not None and deepspeed.origin, "DeepSpeed is not installed"  # noqa: PT018
-    script = Path(deepspeed.origin).parent / "utils" / "zero_to_fp32.py"
+    if deepspeed is None or deepspeed.origin is None:
+        raise SystemExit("DeepSpeed is not installed.")
+    # DeepSpeed copies it beside every checkpoint; it cannot run from inside the package.
+    script = shutil.copy(Path(deepspeed.origin).parent / "utils" / "zero_to_fp32.py", work)
     ours, theirs, copy, half = (work / name for name in ("ours", "theirs", "copy", "half"))
     contenders = [
         Contender("ckpt", [*CKPT, "zero-to-fp32", source, ours], source, ours),

@@ -10,10 +10,12 @@ import os
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ckpttools.errors import UsageError
-from ckpttools.jobs.options import check_options, names_one_file
+from ckpttools.jobs.options import OutputSettings, check_options, names_one_file
 from ckpttools.jobs.write_model import write_model
 from ckpttools.layouts.checkpoint import Checkpoint
 from ckpttools.layouts.side_files import SideFiles
@@ -75,18 +77,8 @@ def convert_zero_checkpoint_to_state_dict(
 ) -> None:
     """Write `pytorch_model.bin` or its shards into `output_dir`, or one file if that is named like one."""
     output = local_path(output_dir)
-    settings = check_options(
-        {
-            "dtype": dtype,
-            "file_format": "safetensors" if safe_serialization else None if names_one_file(output) else "torch",
-            "max_shard_size": max_shard_size,
-            "overwrite": True,
-            "allow_non_finite": True,
-        }
-    )
-    with logging_retries() as retries:
-        checkpoint = _open(checkpoint_dir, tag, exclude_frozen_parameters)
-        _warn(write_model(checkpoint, SideFiles(), output, settings, retries).warnings)
+    settings = _settings(output, dtype, max_shard_size, safe_serialization)
+    _convert(checkpoint_dir, tag, exclude_frozen_parameters, output, settings)
 
 
 def convert_zero_checkpoint_to_fp32_state_dict(
@@ -107,9 +99,9 @@ def convert_zero_checkpoint_to_fp32_state_dict(
     if tag is None and is_tag:
         tag, max_shard_size = str(max_shard_size), None
         exclude_frozen_parameters, safe_serialization = exclude_frozen_parameters or safe_serialization, False
-    convert_zero_checkpoint_to_state_dict(
-        checkpoint_dir, output, "float32", max_shard_size, safe_serialization, tag, exclude_frozen_parameters
-    )
+    settings = _settings(local_path(output), "float32", max_shard_size, safe_serialization)
+    settings = replace(settings, always_one_file=output_file is not None)
+    _convert(checkpoint_dir, tag, exclude_frozen_parameters, local_path(output), settings)
 
 
 def load_state_dict_from_zero_checkpoint(model: _Model, checkpoint_dir: StrPath, tag: str | None = None) -> _Model:
@@ -120,6 +112,17 @@ def load_state_dict_from_zero_checkpoint(model: _Model, checkpoint_dir: StrPath,
     if unexpected:
         _warn([f"The model has no place for {len(unexpected)} of {len(state_dict)} tensors, such as {unexpected[0]}."])
     return model
+
+
+def _settings(output: Path, dtype: object, max_shard_size: int | str | None, safetensors: bool) -> OutputSettings:
+    file_format = "safetensors" if safetensors else None if names_one_file(output) else "torch"
+    settings = check_options({"dtype": dtype, "file_format": file_format, "max_shard_size": max_shard_size})
+    return replace(settings, overwrite=True, allow_non_finite=True)
+
+
+def _convert(source: StrPath, tag: str | None, exclude_frozen: bool, output: Path, settings: OutputSettings) -> None:
+    with logging_retries() as retries:
+        _warn(write_model(_open(source, tag, exclude_frozen), SideFiles(), output, settings, retries).warnings)
 
 
 def _open(checkpoint_dir: StrPath, tag: str | None, exclude_frozen: bool) -> Checkpoint:

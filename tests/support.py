@@ -26,6 +26,14 @@ def ckpt_json(*arguments, **options):
     return run.returncode, json.loads(run.stdout)
 
 
+def torchrun(ranks, module, *arguments, check=True):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+    command = [*launcher, "-m", module, *map(str, arguments)]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=900, cwd=ROOT)
+    assert run.returncode == 0 or not check, run.stderr[-6000:]
+    return run
+
+
 def load_weights(path):
     """A file or a folder of shards, through safetensors or torch."""
     files = [path] if path.is_file() else [*path.glob("*model*.safetensors"), *path.glob("*model*.bin")]

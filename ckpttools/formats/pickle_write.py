@@ -161,8 +161,12 @@ def _memo_key(value: object) -> object:
     return value if isinstance(value, str | Global) else id(value)
 
 
+def _no_hooks() -> Inert:
+    return Inert(_ORDERED_DICT)
+
+
 def _tensor_recipe(tensor: LazyTensor, contents: LazyTensor, layout: tuple[Any, ...], *, is_typed: bool) -> Inert:
-    args = (_StorageOf(contents), *layout, OrderedDict[str, Any]())
+    args = (_StorageOf(contents), *layout, _no_hooks())
     if is_typed:
         return Inert(Global("torch._utils", "_rebuild_tensor_v2"), args)
     return Inert(Global("torch._utils", "_rebuild_tensor_v3"), (*args, Global("torch", tensor.dtype.name)))
@@ -173,7 +177,7 @@ def _saved_tensor_recipe(tensor: SavedTensor) -> Inert:
     is_typed = tensor.storage.saved_class != _UNTYPED
     plain = _tensor_recipe(tensor, tensor.storage, layout, is_typed=is_typed)
     if tensor.is_parameter:
-        args = (plain, tensor.requires_grad, OrderedDict[str, Any]())
+        args = (plain, tensor.requires_grad, _no_hooks())
         if tensor.attributes is None:
             return Inert(Global("torch._utils", "_rebuild_parameter"), args)
         return Inert(Global("torch._utils", "_rebuild_parameter_with_state"), (*args, tensor.attributes))

@@ -49,6 +49,10 @@ class OutputSettings:
     eos_token: str | None
     hub: HubOptions
     progress: Progress | None
+    always_one_file: bool = False
+
+    def is_one_file(self, output: Path) -> bool:
+        return self.always_one_file or names_one_file(output)
 
     def is_safetensors(self, output: Path) -> bool:
         by_suffix = _FORMAT_BY_SUFFIX.get(output.suffix.lower())

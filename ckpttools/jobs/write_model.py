@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ckpttools.errors import NotFoundError, UnsupportedError, UsageError
-from ckpttools.jobs.options import OutputSettings, names_one_file
+from ckpttools.jobs.options import OutputSettings
 from ckpttools.layouts.checkpoint import Checkpoint
 from ckpttools.layouts.destination import FolderChanges, plan_folder_changes, require_free_file
 from ckpttools.layouts.model_config import adopt_vocab_size, fit_to_weights, main_dtype, without_tied_head
@@ -43,7 +43,7 @@ class WriteResult:
 
 def gather_side_files(checkpoint: Checkpoint, output: Path, settings: OutputSettings) -> SideFiles:
     """The checkpoint's own config and tokenizer, then those of `--config-from`."""
-    if names_one_file(output):
+    if settings.is_one_file(output):
         if settings.config_from is not None or settings.eos_token is not None:
             message = f"{output} is one file, so it has no place for a config or a tokenizer."
             raise UsageError(message, "Give a folder as the output, or leave out `--config-from` and `--eos-token`.")
@@ -70,7 +70,7 @@ def write_model(
     tensors = _in_output_dtype(model, settings)
     sources = [*model.files, *side_files.origins.values()]
     safetensors = settings.is_safetensors(output)
-    if names_one_file(output):
+    if settings.is_one_file(output):
         require_free_file(output, sources, overwrite=settings.overwrite)
         plan, changes = plan_weights(tensors, output.name, None, safetensors=safetensors), FolderChanges()
     else:
@@ -151,7 +151,7 @@ def _write(
         for name, data in plan.small_files.items():
             (staging.folder / name).parent.mkdir(exist_ok=True)
             write_synced(staging.folder / name, data)
-        if names_one_file(output):
+        if settings.is_one_file(output):
             staging.commit_file(output.name)
         else:
             staging.commit_folder(changes.replacing)
