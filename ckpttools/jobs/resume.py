@@ -1,0 +1,178 @@
+"""`ckpt resume`."""
+
+from __future__ import annotations
+
+import math
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from ckpttools import wording
+from ckpttools.errors import CkptError, NotFoundError, UsageError
+from ckpttools.health.report import RunReport
+from ckpttools.resume import choose, escalate, run_folder
+from ckpttools.resume.attempts import Attempts, Supervision
+from ckpttools.resume.changes import Changes
+from ckpttools.resume.command import check_words, require_runnable, require_single_supervisor, stated_rank_count
+from ckpttools.resume.plan import Plan, make_plan
+from ckpttools.resume.record import FoundRecord, Record, record_for
+from ckpttools.resume.result import TrainingResult
+from ckpttools.storage.hub import StrPath, existing_path, local_path
+
+
+def resume(
+    run: StrPath | None = None,
+    command: Sequence[str] = (),
+    *,
+    lr_scale: float | None = None,
+    precision: Literal["fp32", "bf16", "script"] | None = None,
+    fp32_steps: int | None = None,
+    split_batch: int | None = None,
+    gradient_checkpointing: bool | None = None,
+    step: int | None = None,
+    output: StrPath | None = None,
+    auto: bool = False,
+    max_attempts: int = 5,
+    grace_seconds: float = 30,
+    quick: bool = False,
+    dry_run: bool = False,
+    stdout_to_stderr: bool = False,
+    confirm: Callable[[str], bool] = lambda _: False,
+    say: Callable[[str], None] = lambda _: None,
+    show_diagnosis: Callable[[RunReport], None] = lambda _: None,
+    progress: Callable[[int, int], None] | None = None,
+) -> TrainingResult:
+    """Continue a training from its last good step, in a new run folder. No checkpoint of `run` changes.
+
+    A change left as None is inherited from the resume that made `run`. Without `command`, the recorded one is used;
+    if this user did not record it, only when `confirm` agrees. `say` gets each message as it arises. A training that
+    fails is a result; `CkptError` is for one that could not be resumed as asked.
+    """
+    attempts = Attempts(
+        Supervision(auto, max_attempts, grace_seconds, quick, stdout_to_stderr, say, reshard_for_launch)
+    )
+    words = check_words(command)
+    _check_changes(lr_scale, precision, fp32_steps, split_batch)
+    source, named = choose.locate_run(None if run is None else existing_path(run))
+    found = _find_record(source, attempts, is_needed=not words)
+    earlier_runs = _earlier_runs(source, found)
+
+    changes = inherited = found.record.changes if found else Changes()
+    if precision or fp32_steps:
+        forced = "bf16" if precision == "bf16" else None if precision == "script" else "fp32"
+        changes = replace(changes, precision=forced, precision_until_step=None)  # type: ignore[arg-type]
+    changes = replace(
+        changes,
+        lr_scale=lr_scale or changes.lr_scale,
+        split_batch=split_batch or changes.split_batch,
+        gradient_checkpointing=changes.gradient_checkpointing
+        if gradient_checkpointing is None
+        else gradient_checkpointing,
+    )
+
+    report = attempts.examine(source, progress)
+    if report:
+        show_diagnosis(report)
+    if step is not None or named:
+        choice = choose.as_asked(source, report, step, named)
+        if choice.checkpoint.status != "good":
+            attempts.warn(f"{choice.checkpoint.path} is not a good checkpoint: {choice.checkpoint.reason}.")
+    else:
+        trusted_runs = earlier_runs if found and found.trusted else earlier_runs[:1]
+        if not (last_good := attempts.last_good(list(trusted_runs), changes)):
+            raise choose.no_good_checkpoint(source, report)
+        choice = last_good
+    if fp32_steps:
+        changes = replace(changes, precision_until_step=choice.checkpoint.step + fp32_steps)
+    if auto and changes == inherited and report and escalate.died_of_numerics(report):
+        # Unchanged, the run would die again at the same step.
+        changes = escalate.after_numerical_death(changes, changes.precision)
+
+    if words:
+        record = Record(words, Path.cwd(), None, earlier_runs, changes)
+    elif found:
+        record = replace(found.record, earlier_runs=earlier_runs, changes=changes)
+    else:
+        raise _no_command(source, choice, changes, auto=auto)
+    target = run_folder.default_output(source) if output is None else local_path(output).resolve()
+    run_folder.require_usable(target, earlier_runs, [save for run in earlier_runs for save in choose.saved_in(run)])
+    plan = make_plan(record, target, choice, stated_rank_count(record.command), auto=auto)
+    _warn_of_limits(plan, attempts)
+    if dry_run:
+        return attempts.dry_run(plan)
+    if found and not words and not found.trusted:
+        _require_consent(found, confirm)
+    require_single_supervisor()
+    require_runnable(record.command, record.cwd, needs_hook=True)
+    return attempts.resume(plan)
+
+
+def reshard_for_launch(checkpoint: Path, output: Path, world_size: int) -> None:
+    from ckpttools.jobs.reshard import reshard
+
+    reshard(checkpoint, output, world_size=world_size)
+
+
+def _check_changes(lr_scale: float | None, precision: str | None, fp32_steps: int | None, split: int | None) -> None:
+    if lr_scale is not None and not 0 < lr_scale < math.inf:
+        raise UsageError(f"`--lr-scale` is {lr_scale}.", "Give a number above 0, such as 0.5.")
+    if precision not in (None, "fp32", "bf16", "script"):
+        raise UsageError(f"{precision!r} is not a precision.", "Give fp32, bf16 or script.")
+    if fp32_steps is not None and precision not in (None, "fp32"):
+        raise UsageError("`--fp32-steps` asks for fp32, and another precision was given too.", "Leave one out.")
+    for flag, count in (("--fp32-steps", fp32_steps), ("--split-batch", split)):
+        if count is not None and count < 1:
+            raise UsageError(f"`{flag}` is {count}.", "Give 1 or more.")
+
+
+def _find_record(run: Path, attempts: Attempts, *, is_needed: bool) -> FoundRecord | None:
+    try:
+        return record_for(run)
+    except CkptError as error:
+        if is_needed:
+            raise
+        attempts.warn(f"{error.message} No earlier change is inherited.")
+        return None
+
+
+def _earlier_runs(source: Path, found: FoundRecord | None) -> tuple[Path, ...]:
+    """Newest first. A run that was moved or copied keeps its first name in its command."""
+    recorded = (found.record.run, *found.record.earlier_runs) if found else ()
+    return tuple(dict.fromkeys(filter(None, (source, *recorded))))
+
+
+def _no_command(run: Path, choice: choose.Choice, changes: Changes, *, auto: bool) -> NotFoundError:
+    line = ["ckpt", "resume", str(run), "--step", str(choice.checkpoint.step), *changes.flags(choice.checkpoint.step)]
+    return NotFoundError(
+        "no_command",
+        f"Step {choice.checkpoint.step} is the one to resume from, but checkpoints do not record the training command.",
+        f"Complete this line with it: `{shlex.join([*line, *(['--auto'] if auto else [])])} -- COMMAND`. "
+        "Next time, start with `ckpt run -- COMMAND`.",
+        run,
+    )
+
+
+def _require_consent(found: FoundRecord, confirm: Callable[[str], bool]) -> None:
+    recorded = f"{wording.command(*found.record.command)} in {found.record.cwd}"
+    if not confirm(f"{found.path} was not written by you on this machine. It would run {recorded}."):
+        raise CkptError(
+            "untrusted_record",
+            f"{found.path} was not written by you on this machine, so its command was not run: {recorded}.",
+            "If you trust it, add `--yes`. Otherwise give your own command after `--`.",
+            found.path,
+        )
+
+
+def _warn_of_limits(plan: Plan, attempts: Attempts) -> None:
+    if plan.command() == plan.record.command:
+        attempts.warn(
+            f"No argument of the command names {plan.record.earlier_runs[0]}. Checkpoints still go to the new folder, "
+            "but if the script has the old one written into it, its own writes go there."
+        )
+    if plan.changes.precision_until_step and plan.choice.checkpoint.framework != "trainer":
+        attempts.warn(
+            f"Only the script can save its state, so fp32 lasts until its first save "
+            f"at or after step {plan.changes.precision_until_step}."
+        )

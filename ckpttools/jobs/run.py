@@ -1,0 +1,38 @@
+"""`ckpt run`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ckpttools.errors import UsageError
+from ckpttools.jobs.resume import reshard_for_launch
+from ckpttools.resume.attempts import Attempts, Supervision
+from ckpttools.resume.command import check_words, require_runnable, require_single_supervisor
+from ckpttools.resume.record import Record
+from ckpttools.resume.result import TrainingResult
+
+
+def run(
+    command: Sequence[str],
+    *,
+    auto: bool = False,
+    max_attempts: int = 5,
+    grace_seconds: float = 30,
+    quick: bool = False,
+    stdout_to_stderr: bool = False,
+    say: Callable[[str], None] = lambda _: None,
+) -> TrainingResult:
+    """Start a training from the current folder, with its command recorded so that `resume` needs none.
+
+    With `auto`, a training that dies is rolled back and resumed in a new folder beside its own. `say` gets each
+    message as it arises. A training that fails is a result; `CkptError` is for one that could not be run as asked.
+    """
+    how = Supervision(auto, max_attempts, grace_seconds, quick, stdout_to_stderr, say, reshard_for_launch)
+    words = check_words(command)
+    if not words:
+        raise UsageError("No command was given.", "Put it after `--`: `ckpt run -- python train.py`.")
+    require_runnable(words, Path.cwd(), needs_hook=auto)
+    if auto:
+        require_single_supervisor()
+    return Attempts(how).start(Record(words, Path.cwd()))

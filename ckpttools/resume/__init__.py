@@ -1,0 +1,1 @@
+"""Choosing the step, building the launch and supervising it."""

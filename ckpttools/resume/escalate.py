@@ -1,0 +1,40 @@
+"""What `--auto` tries next."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ckpttools.health.report import RunReport, errors_in
+from ckpttools.resume.changes import Changes
+from ckpttools.resume.choose import TRAINING_FAULTS
+from ckpttools.resume.observed import Observed
+
+NUMERICAL = ("loss_scale", "nan_loss", "diverged")
+
+
+def died_of_numerics(report: RunReport) -> bool:
+    return any(finding.code in TRAINING_FAULTS for finding in errors_in(report.checkpoints[-1].findings))
+
+
+def after_numerical_death(changes: Changes, precision: str | None) -> Changes:
+    """First half the rate, which costs no memory; then fp32; then half the rate again each time."""
+    if changes.lr_scale < 1 and precision != "fp32":
+        return replace(changes, precision="fp32", precision_until_step=None)
+    return replace(changes, lr_scale=changes.lr_scale / 2)
+
+
+def after_running_out_of_memory(changes: Changes, seen: Observed, *, can_split: bool) -> Changes | None:
+    """A smaller micro-batch while there is one, then gradient checkpointing. None when nothing is left."""
+    # Where the launch died before its first step, the hook will say so if a remedy does not apply.
+    if can_split and seen.micro_batch != 1:
+        return replace(changes, split_batch=changes.split_batch * 2)
+    if not changes.gradient_checkpointing and (seen.can_checkpoint_activations or seen.training_since is None):
+        return replace(changes, gradient_checkpointing=True)
+    return None
+
+
+def after_refused_remedy(changes: Changes, before: Changes) -> Changes | None:
+    """The script could not take the remedy for memory that was added to `before`."""
+    if changes.split_batch > before.split_batch and not before.gradient_checkpointing:
+        return replace(before, gradient_checkpointing=True)
+    return None

@@ -1,0 +1,192 @@
+"""DeepSpeed: its config and its engine, under Trainer, Accelerate or a bare loop."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from typing import Any
+
+from .batch import fit_batch
+from .deepspeed_state import load_in_any_precision
+from .models import adapt_model
+from .patching import Call, Function, MisfitError, Patches, need
+from .paths import in_new_run
+from .progress import scale_of_engine
+from .session import Session
+
+BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+_TIED_TO_PRECISION = ("bfloat16", "amp", "torch_autocast", "data_types", "communication_data_type")
+_ONE_SAVE = re.compile(r"(step|checkpoint|ckpt|epoch|iter)s?[-_=]?\d+$", re.IGNORECASE)
+
+
+def set_precision(config: dict[str, Any], precision: str) -> None:
+    for key in _TIED_TO_PRECISION:
+        config.pop(key, None)
+    config["fp16"] = {"enabled": False}
+    config["bf16"] = {"enabled": precision == "bf16"}
+
+
+def precision_of_engine(engine: Any) -> str:
+    return "fp16" if engine.fp16_enabled() else "bf16" if engine.bfloat16_enabled() else "fp32"
+
+
+def patch_config(module: Any, patches: Patches, session: Session) -> None:
+    settings = session.settings
+    config_class = need(module, "DeepSpeedConfig")
+    if settings.precision:
+
+        @patches.around(config_class, "_initialize_params")
+        def initialize(original: Function, config: Any, fields: dict[str, Any]) -> None:
+            # Copies, so that the script's own dict stays as it was. `_param_dict` is what checkpoints record.
+            fields, config._param_dict = dict(fields), dict(config._param_dict)
+            set_precision(fields, str(settings.precision))
+            set_precision(config._param_dict, str(settings.precision))
+            original(config, fields)
+
+    if settings.changes_batch and settings.framework == "deepspeed":
+
+        @patches.around(config_class, "_set_batch_related_parameters")
+        def set_batch(original: Function, config: Any) -> None:
+            original(config)
+            asked = config.script_micro_batch = config.train_micro_batch_size_per_gpu
+            micro_batch, accumulation = fit_batch(session, asked, config.gradient_accumulation_steps)
+            sizes = dict(
+                zip(BATCH_KEYS, (int(micro_batch * accumulation * config.world_size), micro_batch, accumulation))
+            )
+            vars(config).update(sizes)
+            config._param_dict = {**config._param_dict, **sizes}
+
+
+def patch_zero_init(module: Any, patches: Patches, session: Session) -> None:
+    """`zero.Init` builds the weights in fp16 unless told otherwise, before any engine exists."""
+    if session.settings.precision:
+
+        @patches.around(need(module, "InsertPostInitMethodToModuleSubClasses"), "_set_dtype")
+        def set_dtype(original: Function, context: Any, *_: Any, **__: Any) -> None:
+            torch = sys.modules["torch"]
+            context.dtype = torch.bfloat16 if session.settings.precision == "bf16" else torch.float32
+
+
+def patch_engine(module: Any, patches: Patches, session: Session) -> None:
+    engine_class = need(module, "DeepSpeedEngine")
+    for name in ("fp16_enabled", "bfloat16_enabled", "zero_optimization_stage", "train_micro_batch_size_per_gpu"):
+        need(engine_class, name)
+
+    @patches.around(engine_class, "__init__", "model")
+    def init(original: Function, *args: Any, **kwargs: Any) -> None:
+        call = Call(original, *args, **kwargs)
+        adapt_model(call.arguments["model"], session)
+        with session.setting_up():
+            call()
+
+    @patches.around(engine_class, "save_checkpoint", "save_dir", "tag")
+    def save_checkpoint(original: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
+        call = Call(original, engine, *args, **kwargs)
+        if not call.arguments["save_dir"]:
+            return call()
+        folder = call.arguments["save_dir"] = session.redirect(call.arguments["save_dir"])
+        folder, tag = os.path.realpath(folder), call.arguments["tag"]
+        if _ONE_SAVE.search(os.path.basename(folder)) and folder != session.settings.run:
+            checkpoint = folder
+        else:
+            checkpoint = os.path.join(folder, f"global_step{engine.global_steps}" if tag is None else str(tag))
+        with session.saving(checkpoint, os.path.dirname(checkpoint)):
+            return call()
+
+    _watch_steps(engine_class, patches, session)
+    if session.resuming:
+        _patch_load(engine_class, patches, session)
+    if session.settings.changes_batch and session.settings.framework == "deepspeed":
+        _check_micro_batch(engine_class, patches, session)
+
+
+def _watch_steps(engine_class: Any, patches: Patches, session: Session) -> None:
+    watched: list[Any] = []
+
+    def is_watched(engine: Any) -> bool:
+        if not watched and not session.in_trainer:
+            watched.append(engine)
+            session.note_start(precision_of_engine(engine))
+        return not session.in_trainer and engine is watched[0]
+
+    @patches.around(engine_class, "backward")
+    def backward(original: Function, engine: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_watched(engine):
+            session.progress.note_loss(loss)
+        return original(engine, loss, *args, **kwargs)
+
+    # Every rank comes through here, which is not so for `backward` in a pipeline or after `loss.backward()`.
+    @patches.around(engine_class, "_take_model_step")
+    def take_model_step(original: Function, engine: Any, *args: Any, **kwargs: Any) -> None:
+        if is_watched(engine):
+            session.before_update(engine.train_micro_batch_size_per_gpu())
+        original(engine, *args, **kwargs)
+        if is_watched(engine):
+            # An Accelerate loop's steps are counted from the number in its checkpoint's name, as doctor does.
+            step = session.progress.step + 1 if session.settings.framework == "accelerate" else engine.global_steps
+            session.progress.end_step(step, scale_of_engine(engine))
+
+
+def _patch_load(engine_class: Any, patches: Patches, session: Session) -> None:
+    settings = session.settings
+
+    @patches.around(engine_class, "load_checkpoint", "load_dir", "tag", "load_optimizer_states")
+    def load_checkpoint(original: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
+        call = Call(original, engine, *args, **kwargs)
+        arguments = call.arguments
+        asked = arguments["load_dir"]
+        if asked is None or in_new_run(os.fspath(asked), settings) is None:
+            session.other_load = session.other_load if asked is None else os.fspath(asked)
+            return call()
+        arguments["load_dir"] = session.redirect(asked)
+        if arguments.get("load_module_only") or not arguments["load_optimizer_states"]:
+            session.other_load = "the weights alone"
+            return call()
+        is_bare_resume = settings.framework == "deepspeed" and not session.loaded
+        if is_bare_resume:
+            session.require_rank_count()
+            folder, tag = os.path.split(str(settings.tag_folder))
+            if arguments["tag"] not in (None, tag):
+                session.warn(f"The script asked for the tag {arguments['tag']} and was given {tag}.")
+            arguments.update(load_dir=folder, tag=tag)
+        try:
+            with session.setting_up():
+                result = load_in_any_precision(engine, call, session)
+        except MisfitError as misfit:
+            session.misfit("deepspeed", str(misfit))
+            raise
+        if result[0] is None and not session.loaded:
+            message = f"DeepSpeed could not load {settings.checkpoint}."
+            session.refuse("not_resumed", message, "Its reason is in the training's output above.")
+        if is_bare_resume:
+            session.loaded = True
+            session.note_start(precision_of_engine(engine))
+        return result
+
+
+def _check_micro_batch(engine_class: Any, patches: Patches, session: Session) -> None:
+    """A loop with a batch size of its own would train on a larger global batch without a word."""
+    checked: list[bool] = []
+
+    @patches.around(engine_class, "forward")
+    def forward(original: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
+        if not checked and engine.module.training and sys.modules["torch"].is_grad_enabled():
+            checked.append(True)
+            fitted, asked = engine.train_micro_batch_size_per_gpu(), engine._config.script_micro_batch
+            sizes = _leading_sizes([args, kwargs])
+            if asked in sizes and fitted not in sizes:
+                session.refuse(
+                    "cannot_split",
+                    f"The script feeds {asked} samples at a time whatever DeepSpeed's micro-batch is, now {fitted}.",
+                    "Change the batch size and the accumulation with the script's own settings, "
+                    "or have it ask `engine.train_micro_batch_size_per_gpu()`.",
+                )
+        return original(engine, *args, **kwargs)
+
+
+def _leading_sizes(value: Any) -> set[int]:
+    if hasattr(value, "shape"):
+        return set(value.shape[:1])
+    items = value.values() if hasattr(value, "values") else value if isinstance(value, (list, tuple)) else ()
+    return {size for item in items for size in _leading_sizes(item)}

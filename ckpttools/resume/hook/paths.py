@@ -1,0 +1,81 @@
+"""Pointing paths and command lines at the new run folder."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Sequence
+
+from .settings import Settings
+
+_LAUNCHER_WORD = re.compile(r"accelerate|launch|deepspeed|ds|torchrun|srun|mpirun|env|(ba)?sh|run|python[\d.]*")
+_NAMES_AN_INPUT = re.compile(r"name|data|token|cache|config|pythonpath|^-*(model|m)$")
+_NAMES_A_SETTING = re.compile(r"steps|limit|strategy|every|interval|type|precision|runs$")
+_NAMES_A_FOLDER = re.compile(r"out|dir|path|folder|save|load|resume|ckpt|checkpoint|root|run|exp|^-.$")
+_RESUMES = re.compile(r"resume|load|restore|from")
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
+
+
+def in_new_run(path: str, settings: Settings) -> str | None:
+    """Where `path` belongs now, or None if it has nothing to do with this run."""
+    if settings.run is None:
+        return None
+    real = os.path.realpath(os.path.expanduser(path))
+    # The innermost folder decides, since one run may lie inside another.
+    for folder in sorted([settings.run, *settings.earlier_runs], key=len, reverse=True):
+        if is_within(real, folder):
+            return settings.run + real[len(folder) :]
+    return None
+
+
+def redirect_arguments(words: Sequence[str], cwd: str, settings: Settings) -> list[str]:
+    """Replace each argument that names an earlier run or one of its checkpoints. `words[0]` is the program."""
+    result = list(words[:1])
+    for previous, word in zip(words, words[1:]):
+        flag, equals, value = word.partition("=")
+        if equals and os.sep not in flag:
+            result.append(f"{flag}={_redirected(flag, value, cwd, settings)}")
+        elif previous.startswith("-") and "=" not in previous:
+            result.append(_redirected(previous, word, cwd, settings))
+        else:
+            result.append(word if _LAUNCHER_WORD.fullmatch(word) else _redirected("", word, cwd, settings))
+    return result
+
+
+def _redirected(flag: str, value: str, cwd: str, settings: Settings) -> str:
+    if not value or "\0" in value or settings.run is None or settings.checkpoint is None:
+        return value
+    flag = flag.lower()
+    if _NAMES_AN_INPUT.search(flag) and not re.search("out|save|resume", flag):
+        return value
+    # A run folder may be called `fp16` or `20`, so a bare word counts only where a folder is expected.
+    if flag and os.sep not in value and (_NAMES_A_SETTING.search(flag) or not _NAMES_A_FOLDER.search(flag)):
+        return value
+    real = os.path.realpath(os.path.join(cwd, os.path.expanduser(value)))
+    moved = in_new_run(real, settings)
+    folder, name = os.path.split(settings.checkpoint)
+    if moved is None or moved == real:
+        return value
+    if moved in (settings.run, folder):
+        return moved
+    if os.path.dirname(moved) == folder and _is_checkpoint_name(os.path.basename(moved), name, settings):
+        # A later line of a shell script may ask for a checkpoint that the resumed training has saved by then.
+        return moved if os.path.isdir(moved) and not _RESUMES.search(flag) else settings.checkpoint
+    return value
+
+
+def _is_checkpoint_name(name: str, chosen: str, settings: Settings) -> bool:
+    """The checkpoint that a command names may have been rotated away since."""
+    return name in settings.checkpoint_names or re.sub(r"\d+", "0", name) == re.sub(r"\d+", "0", chosen)
+
+
+def remove_links(folder: str) -> None:
+    """A save into the staged checkpoint would otherwise write through its links, into the originals."""
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            path = os.path.join(parent, name)
+            if os.path.islink(path):
+                os.unlink(path)

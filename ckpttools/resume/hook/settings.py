@@ -1,0 +1,48 @@
+"""What the supervisor tells the hook. It is a file, since launchers forward few variables to other nodes."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import NamedTuple, Sequence
+
+SETTINGS_FILE = "settings.json"
+SETTINGS_VERSION = 1
+EVENTS_FOLDER = "events"
+RANKS_FOLDER = "ranks"
+
+
+class Settings(NamedTuple):
+    """Paths are absolute. With no `checkpoint`, this is a first launch, which is only watched."""
+
+    auto: bool = False
+    run: str | None = None
+    earlier_runs: Sequence[str] = ()
+    checkpoint_names: Sequence[str] = ()
+    checkpoint: str | None = None
+    tag_folder: str | None = None
+    framework: str | None = None
+    step: int = 0
+    world_size: int | None = None
+    lr_scale: float = 1.0
+    precision: str | None = None
+    precision_until_step: int | None = None
+    split_batch: int = 1
+    batch_per_rank: int | None = None
+    gradient_checkpointing: bool = False
+
+    @property
+    def changes_batch(self) -> bool:
+        return self.split_batch > 1 or self.batch_per_rank is not None
+
+
+def write_settings(folder: str, settings: Settings) -> None:
+    with open(os.path.join(folder, SETTINGS_FILE), "w", encoding="utf-8") as file:
+        json.dump({"version": SETTINGS_VERSION, **settings._asdict()}, file, indent=2)
+
+
+def read_settings(folder: str) -> Settings:
+    with open(os.path.join(folder, SETTINGS_FILE), encoding="utf-8") as file:
+        fields = json.load(file)
+    del fields["version"]  # The hook is copied with its settings, so the two always agree.
+    return Settings(**fields)

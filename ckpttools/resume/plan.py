@@ -1,0 +1,83 @@
+"""One resumed launch as inert data: `--dry-run` prints it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ckpttools.errors import UnsupportedError
+from ckpttools.resume.changes import Changes
+from ckpttools.resume.choose import Choice, require_supported, saved_in
+from ckpttools.resume.hook.paths import redirect_arguments
+from ckpttools.resume.hook.settings import Settings
+from ckpttools.resume.ranks import global_batch_to_keep
+from ckpttools.resume.record import Record
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`record` describes the new run. `world_size` is the launch's rank count, as far as it is known."""
+
+    record: Record
+    output: Path
+    choice: Choice
+    world_size: int | None
+    auto: bool
+
+    @property
+    def changes(self) -> Changes:
+        return self.record.changes
+
+    @property
+    def reshards(self) -> bool:
+        return self.choice.checkpoint.world_size not in (None, self.world_size)
+
+    @property
+    def staged(self) -> Path:
+        """The checkpoint's place in the new run."""
+        return self._moved(self.choice.checkpoint.path)
+
+    def _moved(self, path: Path) -> Path:
+        return self.output / path.relative_to(self.choice.run)
+
+    def settings(self) -> Settings:
+        save, changes = self.choice.checkpoint, self.changes
+        ranks = self.world_size or 1
+        return Settings(
+            auto=self.auto,
+            run=str(self.output),
+            earlier_runs=[str(run) for run in self.record.earlier_runs],
+            checkpoint_names=sorted({path.name for run in self.record.earlier_runs for path in saved_in(run)}),
+            checkpoint=str(self.staged),
+            tag_folder=str(self._moved(save.tag_folder)) if save.tag_folder else None,
+            framework=save.framework,
+            step=save.step,
+            world_size=self.world_size,
+            lr_scale=changes.lr_scale,
+            precision=changes.precision,
+            precision_until_step=changes.precision_until_step,
+            split_batch=changes.split_batch,
+            batch_per_rank=changes.global_batch // ranks if changes.global_batch else None,
+            gradient_checkpointing=changes.gradient_checkpointing,
+        )
+
+    def command(self) -> tuple[str, ...]:
+        return tuple(redirect_arguments(self.record.command, str(self.record.cwd), self.settings()))
+
+
+def make_plan(record: Record, output: Path, choice: Choice, world_size: int | None, *, auto: bool) -> Plan:
+    """Raises if the changes cannot be made from this checkpoint."""
+    require_supported(choice)
+    save, changes = choice.checkpoint, record.changes
+    if changes.split_batch > 1 and save.framework == "accelerate":
+        raise UnsupportedError(
+            "cannot_split",
+            "An Accelerate loop sets its own batch size and data position, so ckpt cannot split its micro-batch.",
+            "Lower the batch size and raise the accumulation with the script's own flags, in the command after `--`.",
+        )
+    if changes.precision_until_step is not None and save.step >= changes.precision_until_step:
+        changes = replace(changes, precision=None, precision_until_step=None)
+    world_size = world_size or save.world_size
+    if world_size is not None and save.world_size not in (None, world_size):
+        changes = replace(changes, global_batch=global_batch_to_keep(save, world_size, changes.global_batch))
+    return Plan(replace(record, run=output, changes=changes), output, choice, world_size, auto)

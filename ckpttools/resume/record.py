@@ -1,0 +1,141 @@
+"""The record of a launch, which lets `ckpt resume` do without a command.
+
+A record is signed with a key in the user's state folder. One that arrived with a download has no valid signature, and
+its command is not run unasked.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import hmac
+import json
+import math
+import os
+import secrets
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ckpttools.errors import DamagedError, UnsupportedError
+from ckpttools.resume.changes import Changes
+from ckpttools.storage.text import json_bytes, read_json_object
+
+RECORD_VERSION = 1
+# Trainer's `push_to_hub` leaves out names that start with an underscore.
+OWN_FOLDER = "_ckpt"
+IN_RUN = Path(OWN_FOLDER, "run.json")
+WHERE_STARTED = Path(".ckpt-last-run.json")
+_REPLACE = "Delete it, and give the training command after `--`."
+
+
+@dataclass(frozen=True)
+class Record:
+    """`command` is as the user typed it, so it may name any of `earlier_runs`, which are listed newest first."""
+
+    command: tuple[str, ...]
+    cwd: Path
+    run: Path | None = None
+    earlier_runs: tuple[Path, ...] = ()
+    changes: Changes = dataclasses.field(default_factory=Changes)
+
+
+@dataclass(frozen=True)
+class FoundRecord:
+    record: Record
+    path: Path
+    trusted: bool
+
+
+def write_record(record: Record, path: Path) -> None:
+    """Readable by its owner alone, since a command line may hold a token."""
+    fields = _fields(record)
+    path.parent.mkdir(exist_ok=True)
+    _write_private(path, json_bytes(fields | {"signature": _signature(fields, create_key=True)}))
+
+
+def read_record(path: Path) -> FoundRecord | None:
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return None
+    fields = read_json_object(path)
+    version = fields.get("version")
+    if version != RECORD_VERSION:
+        message = f"{path} is a record of version {version!r}, and this ckpt reads version {RECORD_VERSION}."
+        raise UnsupportedError("record_version", message, f"Upgrade ckpttools. Or: {_REPLACE}", path)
+    try:
+        record = _parse(fields)
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        raise DamagedError("bad_record", f"{path} is not a valid record ({error}).", _REPLACE, path) from error
+    expected = _signature(_fields(record), create_key=False)
+    trusted = expected is not None and hmac.compare_digest(ascii(expected), ascii(fields.get("signature")))
+    return FoundRecord(record, path, trusted)
+
+
+def record_for(run: Path) -> FoundRecord | None:
+    """The run's own record, or else that of a launch from here or of a resume beside it."""
+    if own := read_record(run / IN_RUN):
+        return own
+    beside = [folder / IN_RUN for folder in run.parent.glob("*-resume-*") if os.path.isfile(folder / IN_RUN)]
+    for path in (WHERE_STARTED, *sorted(beside, key=os.path.getmtime, reverse=True)):
+        with suppress(DamagedError, UnsupportedError):
+            found = read_record(path)
+            if found and found.record.run == run:
+                return found
+            if found and run in found.record.earlier_runs:
+                # The changes belong to the later run.
+                earlier = found.record.earlier_runs[found.record.earlier_runs.index(run) + 1 :]
+                return dataclasses.replace(found, record=Record(found.record.command, found.record.cwd, run, earlier))
+    return None
+
+
+def _fields(record: Record) -> dict[str, Any]:
+    fields: dict[str, Any] = json.loads(json.dumps(dataclasses.asdict(record), default=str))
+    return {"version": RECORD_VERSION} | fields
+
+
+def _parse(fields: dict[str, Any]) -> Record:
+    changes = Changes(**fields["changes"])
+    counts = (changes.split_batch, changes.global_batch or 1, changes.precision_until_step or 1)
+    if not (
+        all(type(count) is int and count > 0 for count in counts)
+        and math.isfinite(changes.lr_scale)
+        and changes.lr_scale > 0
+        and changes.precision in (None, "fp32", "bf16")
+    ):
+        raise ValueError("changes are out of range")
+    command, run = _texts(fields["command"]), fields["run"]
+    if not command:
+        raise ValueError("command is empty")
+    cwd, *runs = map(Path, _texts([fields["cwd"], *([] if run is None else [run])]))
+    return Record(command, cwd, next(iter(runs), None), tuple(map(Path, _texts(fields["earlier_runs"]))), changes)
+
+
+def _texts(value: object) -> tuple[str, ...]:
+    if not isinstance(value, list) or not all(isinstance(item, str) and "\0" not in item for item in value):
+        raise TypeError("expected a list of strings")
+    return tuple(value)
+
+
+def _signature(fields: dict[str, Any], *, create_key: bool) -> str | None:
+    """None where the user has no key and none can be kept."""
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    key_file = Path(state, "ckpttools", "record.key")
+    try:
+        if create_key and not key_file.exists():
+            key_file.parent.mkdir(parents=True, exist_ok=True)
+            _write_private(key_file, secrets.token_bytes(32))
+        key = key_file.read_bytes()
+    except OSError:
+        return None
+    return hmac.new(key, json.dumps(fields, sort_keys=True).encode(), hashlib.sha256).hexdigest() if key else None
+
+
+def _write_private(path: Path, data: bytes) -> None:
+    temporary = path.with_name(f"{path.name}.{secrets.token_hex(4)}.tmp")
+    try:
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(data)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -1,0 +1,96 @@
+"""The new run folder: links to the chosen checkpoint, so that rotation there removes nothing of the old run."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ckpttools.errors import OutputError
+from ckpttools.resume.record import OWN_FOLDER
+from ckpttools.storage.text import json_bytes, read_json_object
+
+_TENSOR_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors", ".distcp")
+_LARGEST_COPY_BYTES = 50_000_000
+_TRAINER_STATE = "trainer_state.json"
+
+
+def default_output(run: Path) -> Path:
+    stem = re.sub(r"-resume-\d+$", "", run.name)
+    candidates = (run.parent / f"{stem}-resume-{number}" for number in itertools.count(1))
+    return next(path for path in candidates if not os.path.lexists(path))
+
+
+def require_usable(output: Path, runs: Sequence[Path], checkpoints: Sequence[Path]) -> None:
+    fix = "Pass `--output` a new or empty folder."
+    if output in runs or any(output.is_relative_to(checkpoint) for checkpoint in checkpoints):
+        raise OutputError("output_is_source", f"{output} is part of the old run, which is never written.", fix, output)
+    if os.path.lexists(output) and (not output.is_dir() or any(output.iterdir())):
+        raise OutputError("output_exists", f"{output} exists and is not an empty folder.", fix, output)
+    if os.pathsep in str(output):
+        raise OutputError("bad_output", f"{output} has a {os.pathsep!r}, which PYTHONPATH cannot carry.", fix, output)
+
+
+def link_checkpoint(source: Path, target: Path) -> None:
+    """Real folders, links to tensor files, and copies of the small files that a script might write again."""
+    for parent, _, names in os.walk(source, followlinks=True):
+        folder = target / Path(parent).relative_to(source)
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in (Path(parent, name) for name in names):
+            if file.suffix not in _TENSOR_SUFFIXES and file.is_file() and file.stat().st_size <= _LARGEST_COPY_BYTES:
+                shutil.copyfile(file, folder / file.name)
+                continue
+            try:
+                (folder / file.name).symlink_to(file.resolve())
+            except OSError:  # Bucket mounts have no links.
+                shutil.copyfile(file, folder / file.name)
+
+
+def name_latest(tag_folder: Path) -> None:
+    latest = tag_folder.with_name("latest")
+    latest.unlink(missing_ok=True)
+    latest.write_text(tag_folder.name)
+
+
+def carry_best_checkpoint(staged: Path, source: Path) -> None:
+    """Trainer remembers its best checkpoint by path, and expects to find it in the folder that it rotates."""
+    if not (staged / _TRAINER_STATE).is_file():
+        return
+    state = read_json_object(staged / _TRAINER_STATE)
+    named = state.get("best_model_checkpoint")
+    if not isinstance(named, str):
+        return
+    name = Path(named).name
+    exists = re.fullmatch(r"checkpoint-\d+", name) and (source.parent / name).is_dir()
+    if exists and not (staged.parent / name).exists():
+        link_checkpoint(source.parent / name, staged.parent / name)
+        older = staged.stat().st_mtime - 60  # Rotation goes by modification time.
+        os.utime(staged.parent / name, (older, older))
+    state["best_model_checkpoint"] = str(staged.parent / name) if exists else None
+    (staged / _TRAINER_STATE).unlink()
+    (staged / _TRAINER_STATE).write_bytes(json_bytes(state))
+
+
+def set_aside(output: Path, attempt: int) -> Path:
+    """Empty the folder for the next attempt, so that the result is always where the user was told."""
+    aside = output / OWN_FOLDER / f"attempt-{attempt}"
+    aside.mkdir(parents=True)
+    for entry in output.iterdir():
+        if entry.name != OWN_FOLDER:
+            entry.rename(aside / entry.name)
+    return aside
+
+
+def unstage(output: Path, staged: Sequence[Path]) -> None:
+    """Take out what ckpt put in, and leave what the script wrote."""
+    for path in staged:
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
+    with suppress(OSError):
+        output.rmdir()
