@@ -7,8 +7,10 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from ckpttools.errors import NotFoundError, UnsupportedError
+from ckpttools.errors import NotFoundError, UnsupportedError, UsageError
 from ckpttools.layouts.checkpoint import Checkpoint
+from ckpttools.layouts.model_config import EMBEDDING_NAMES
+from ckpttools.layouts.side_files import ADAPTER_CONFIG, SideFiles
 from ckpttools.tensors.lazy import TensorMap
 from ckpttools.wording import counted, listed
 
@@ -21,7 +23,7 @@ _HOLDER = (
 )
 _OWNED = re.compile(rf"(?P<module>(?:.+\.)?)(?P<holder>{_HOLDER})\.(?P<adapter>[^.]+)(?P<rest>\..+)?")
 _EMBEDDING_OR_HEAD = re.compile(
-    r".*\.(embed_tokens|embed_in|embed_out|wte|word_embeddings|lm_head)\.(base_layer\.)?\w+"
+    rf".*\.({'|'.join(EMBEDDING_NAMES)}|embed_out|lm_head)\.(token_adapter\.)?(base_layer\.)?\w+"
 )
 
 
@@ -81,6 +83,28 @@ def lora_config(tensors: TensorMap, alpha: float) -> dict[str, Any]:
         "bias": "all" if any(key.removeprefix(PEFT_PREFIX)[:-5] not in whole for key in biases) else "none",
         "inference_mode": True,
     }
+
+
+def settle_adapter_config(adapter: Checkpoint, side_files: SideFiles, lora_alpha: float | None) -> None:
+    """Make sure that `side_files` has an adapter config, working one out from `lora_alpha` if it must."""
+    if ADAPTER_CONFIG in side_files:
+        stated = side_files.json(ADAPTER_CONFIG).get("lora_alpha")
+        if lora_alpha not in (None, stated):
+            message = f"{side_files.origins[ADAPTER_CONFIG]} says that lora_alpha was {stated}."
+            raise UsageError(message, "Leave out `--lora-alpha`.")
+    elif lora_alpha is not None:
+        side_files.set_json(ADAPTER_CONFIG, lora_config(adapter.tensors, lora_alpha))
+        adapter.warnings.append(
+            f"{ADAPTER_CONFIG} was worked out from the tensors. "
+            "If the run set use_rslora, alpha_pattern, task_type or init_lora_weights, that file must say so."
+        )
+    else:
+        raise NotFoundError(
+            "no_adapter_config",
+            f"{adapter.folder} has no {ADAPTER_CONFIG}, and the tensors do not record LoRA's alpha.",
+            "Pass `--lora-alpha` as in the training script, or `--config-from` a folder that has that file.",
+            adapter.folder,
+        )
 
 
 def _choose_adapter(checkpoint: Checkpoint, name: str | None) -> str:

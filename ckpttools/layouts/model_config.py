@@ -11,14 +11,24 @@ from ckpttools.tensors.stream import same_bits
 
 Config = dict[str, Any]
 
-_EMBEDDING_NAMES = ("embed_tokens", "wte", "word_embeddings", "embed_in", "shared", "tok_embeddings")
-_HEAD_NAMES = ("lm_head.weight", "embed_out.weight")
+EMBEDDING_NAMES = ("embed_tokens", "wte", "word_embeddings", "embed_in", "shared", "tok_embeddings")
+_HEAD_NAMES = ("lm_head.weight", "embed_out.weight", "language_model.lm_head.weight")
 
 
 def text_config(config: Config) -> Config:
     """The part that describes the language model: all of it, except in a multimodal model."""
     nested = config.get("text_config")
     return nested if isinstance(nested, dict) else config
+
+
+def architecture(config: Config) -> str:
+    """The name of the model's class; empty if the config gives none."""
+    names = config.get("architectures")
+    return str(names[0]) if isinstance(names, list) and names else ""
+
+
+def can_generate(config: Config) -> bool:
+    return architecture(config).endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"))
 
 
 def set_wherever_present(config: Config, key: str, value: object) -> None:
@@ -47,7 +57,7 @@ def main_dtype(tensors: TensorMap) -> DType | None:
 
 def embedding_name(tensors: TensorMap) -> str | None:
     """The token embedding, if there is exactly one."""
-    endings = tuple(f".{name}.weight" for name in _EMBEDDING_NAMES)
+    endings = tuple(f".{name}.weight" for name in EMBEDDING_NAMES)
     found = {t: name for name, t in reversed(tensors.items()) if f".{name}".endswith(endings) and len(t.shape) == 2}
     return next(iter(found.values())) if len(found) == 1 else None
 

@@ -3,31 +3,91 @@
 from __future__ import annotations
 
 import difflib
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from ckpttools.errors import NotFoundError
 from ckpttools.formats.tree import mapping_of
 from ckpttools.layouts.model_config import set_wherever_present
-from ckpttools.layouts.side_files import CONFIG, GENERATION_CONFIG, SideFiles
+from ckpttools.layouts.sentencepiece import sentencepiece_tokens
+from ckpttools.layouts.side_files import CONFIG, GENERATION_CONFIG, SideFiles, is_tokenizer_file
+from ckpttools.storage.text import parse_json_object
 from ckpttools.wording import listed
 
+TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS_MAP = "special_tokens_map.json"
+ADDED_TOKENS = "added_tokens.json"
+
+_MERGES = re.compile(rb'"merges"\s*:\s*\[')
+_END_OF_MERGES = re.compile(rb"\]\s*\}\s*\}\s*\Z")
+
+
+def has_vocabulary(files: SideFiles) -> bool:
+    settings = (TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, ADDED_TOKENS)
+    return any(is_tokenizer_file(n) and "chat_template" not in n and n not in settings for n in files.contents)
 
 
 def token_ids(files: SideFiles) -> dict[str, int]:
-    """Every token that the JSON and text files list. A SentencePiece model is not opened."""
-    tokenizer = files.json("tokenizer.json")
+    """Every token that the files list."""
+    tokenizer, _ = _without_merges(files)
     vocab = mapping_of(tokenizer.get("model")).get("vocab") or files.json("vocab.json")
     if not vocab and "vocab.txt" in files:
         lines = files.contents["vocab.txt"].decode("utf-8-sig", "replace").removesuffix("\n").split("\n")
         vocab = [[line.removesuffix("\r")] for line in lines]
+    if not vocab:
+        # Under other names, the tokenizer's class shifts the ids or adds to them.
+        vocab = [[token] for token in sentencepiece_tokens(files.contents.get("tokenizer.model", b""))]
     ids: dict[Any, Any] = {entry[0]: index for index, entry in enumerate(vocab)} if isinstance(vocab, list) else vocab
-    ids |= files.json("added_tokens.json")
+    ids |= files.json(ADDED_TOKENS)
     for index, token in mapping_of(files.json(TOKENIZER_CONFIG).get("added_tokens_decoder")).items():
         ids[mapping_of(token).get("content")] = int(index) if index.isdecimal() else None
     ids |= {token.get("content"): token.get("id") for token in map(mapping_of, tokenizer.get("added_tokens") or [])}
     return {token: index for token, index in ids.items() if isinstance(token, str) and type(index) is int}
+
+
+def token_count(ids: dict[str, int]) -> int:
+    """The rows that a tokenizer needs. Its ids may have gaps."""
+    return max(ids.values(), default=-1) + 1
+
+
+def special_token(files: SideFiles, role: str) -> str | None:
+    """`role` is `eos`, `pad` or `bos`. transformers lets the map overrule a config without `added_tokens_decoder`."""
+    config, in_map = files.json(TOKENIZER_CONFIG), files.json(SPECIAL_TOKENS_MAP)
+    token = (in_map | config if "added_tokens_decoder" in config else config | in_map).get(f"{role}_token")
+    token = token.get("content") if isinstance(token, dict) else token
+    return token if isinstance(token, str) else None
+
+
+def add_tokens(files: SideFiles, tokens: Sequence[str], first_id: int, *, special: bool) -> None:
+    """`tokens` are new and distinct."""
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": special}
+    entries = {index: {"content": token, **flags} for index, token in enumerate(tokens, first_id)}
+    if TOKENIZER in files:
+        tokenizer, merges = _without_merges(files)
+        added = [{"id": index, **entry} for index, entry in entries.items()]
+        tokenizer["added_tokens"] = [*(tokenizer.get("added_tokens") or []), *added]
+        text = json.dumps(tokenizer, indent=2, ensure_ascii=False).encode()
+        files.contents[TOKENIZER] = text[: text.rindex(b'"merges"')] + merges if merges else text
+    config = files.json(TOKENIZER_CONFIG)
+    if "added_tokens_decoder" in config:
+        decoder = mapping_of(config["added_tokens_decoder"]) | {str(index): entry for index, entry in entries.items()}
+        files.set_json(TOKENIZER_CONFIG, config | {"added_tokens_decoder": decoder})
+    if ADDED_TOKENS in files or TOKENIZER not in files:
+        files.set_json(ADDED_TOKENS, files.json(ADDED_TOKENS) | {t: i for i, t in enumerate(tokens, first_id)})
+
+
+def _without_merges(files: SideFiles) -> tuple[dict[str, Any], memoryview | None]:
+    """tokenizer.json, and its end unparsed where that is the list of merges: parsed, they take 100 MB and more."""
+    data = files.contents.get(TOKENIZER, b"")
+    merges = _MERGES.search(data) if _END_OF_MERGES.search(data[-200:]) else None
+    if merges and 0 <= data.find(b'"added_tokens"') < merges.start() and b'"vocab"' in data[: merges.start()]:
+        path = files.origins.get(TOKENIZER, Path(TOKENIZER))
+        return parse_json_object(data[: merges.end()] + b"]}}", path), memoryview(data)[merges.start() :]
+    return files.json(TOKENIZER), None
 
 
 def set_eos_token(files: SideFiles, token: str) -> None:

@@ -1,0 +1,126 @@
+"""adapter_config.json. Its fields come and go between PEFT releases, so each is read with a default."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ckpttools.errors import DamagedError, UnsupportedError
+from ckpttools.formats.tree import mapping_of
+
+_STREAMED_TYPES = ("LORA", "IA3", "TRAINABLE_TOKENS")
+_VIRTUAL_TOKENS = "it feeds the model virtual tokens and changes no weight"
+_BY_INPUT = "its update depends on the input"
+_UNMERGEABLE_TYPES = {
+    **dict.fromkeys(("PROMPT_TUNING", "MULTITASK_PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING"), _VIRTUAL_TOKENS),
+    **dict.fromkeys(("CPT", "CARTRIDGE", "ADAPTION_PROMPT"), _VIRTUAL_TOKENS),
+    **dict.fromkeys(("XLORA", "POLY"), _BY_INPUT),
+}
+_UNMERGEABLE_FIELDS = {
+    "alora_invocation_tokens": "it acts only after its invocation tokens",
+    "arrow_config": _BY_INPUT,
+    "use_qalora": "it acts on pooled inputs of a GPTQ model",
+}
+# Any other switch or sub-config that is set may be a variant with arithmetic of its own.
+_KNOWN_SWITCHES = {
+    *("use_dora", "use_rslora", "runtime_config", "megatron_config"),
+    *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),
+}
+_INITS_THAT_KEEP_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+_REPEATABLE_INITS = ("pissa", "olora")
+
+
+@dataclass(frozen=True)
+class AdapterConfig:
+    fields: dict[str, Any]
+    path: Path
+
+    @property
+    def peft_type(self) -> str:
+        return str(self.fields.get("peft_type") or "LORA").upper()
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        """Of PEFT. Empty, and so lower than any other, before 0.18."""
+        return tuple(map(int, re.findall(r"\d+", str(self.fields.get("peft_version")))[:2]))
+
+    @property
+    def base_change(self) -> str | None:
+        """The initialisation, if it took something out of the base's weights before training began."""
+        init = str(self.fields.get("init_lora_weights")).lower()
+        return None if self.peft_type != "LORA" or init in _INITS_THAT_KEEP_THE_BASE else init
+
+    @property
+    def variant_without_stream(self) -> str | None:
+        if self.peft_type not in _STREAMED_TYPES:
+            return self.peft_type
+        switches = (name for name, value in self.fields.items() if value and re.fullmatch(r"use_.*|.*_config", name))
+        return next((f"LoRA with {name}" for name in switches if name not in _KNOWN_SWITCHES), None)
+
+    def names(self, field: str) -> list[str]:
+        value = self.fields.get(field)
+        return [name for name in value if isinstance(name, str)] if isinstance(value, list) else []
+
+    def require_mergeable(self, *, base_is_residual: bool) -> None:
+        fix = "Keep it as an adapter, and load it over its base with `PeftModel.from_pretrained`."
+        causes = [(name, why) for name, why in _UNMERGEABLE_FIELDS.items() if self.fields.get(name)]
+        if why := _UNMERGEABLE_TYPES.get(self.peft_type):
+            causes.append((self.peft_type, why))
+        if causes:
+            message = f"{self.path} describes an adapter with {causes[0][0]}, which cannot be merged: {causes[0][1]}."
+            raise UnsupportedError("unmergeable", message, fix, self.path)
+        if self.base_change not in (None, *_REPEATABLE_INITS) and not base_is_residual:
+            raise UnsupportedError(
+                "changed_base",
+                f"{self.path} has init_lora_weights={self.base_change!r}, which changed the base before training "
+                "in a way that the adapter does not record.",
+                "Pass `--base` the changed model that the training saved, together with `--base-is-residual`.",
+                self.path,
+            )
+
+    def alphas(self, module: str) -> list[float]:
+        """That of each pattern that matches the module, or else the default. The first applies."""
+        try:
+            patterns = mapping_of(self.fields.get("alpha_pattern"))
+            found = [alpha for key, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module)]
+        except re.error as error:
+            raise self.invalid("alpha_pattern", f"has a key that is not a regular expression ({error})") from error
+        alphas = found or [self.fields.get("lora_alpha")]
+        if not all(type(alpha) in (int, float) and math.isfinite(alpha) for alpha in alphas):
+            raise self.invalid("alpha_pattern" if found else "lora_alpha", "must give a number")
+        return alphas
+
+    def scale(self, module: str, rank: int) -> float:
+        return self.alphas(module)[0] / (math.sqrt(rank) if self.fields.get("use_rslora") else rank)
+
+    def saves_whole(self, module: str) -> bool:
+        """Whether `modules_to_save` names the module or one that holds it."""
+        return any(f"{ending}." in f"{module}." for ending in self.names("modules_to_save"))
+
+    def parameters_of(self, module: str) -> list[str]:
+        """The module's parameters that `target_parameters` names."""
+        targets = {target: target.rpartition(".")[2] for target in self.names("target_parameters")}
+        return sorted({last for target, last in targets.items() if f".{module}.{last}".endswith(f".{target}")})
+
+    def token_indices(self, module: str, count: int) -> list[int]:
+        """The rows of the module that its `count` trainable tokens replace."""
+        field = "token_indices" if self.peft_type == "TRAINABLE_TOKENS" else "trainable_token_indices"
+        indices = self.fields.get(field)
+        if isinstance(indices, dict):
+            own = [value for ending, value in indices.items() if module.endswith(ending)]
+            # A tied head holds the embedding's rows without being named.
+            indices = next(iter(own or indices.values()), None)
+        if (
+            not isinstance(indices, list)
+            or len(indices) != count
+            or not all(type(i) is int and i >= 0 for i in indices)
+        ):
+            raise self.invalid(field, f"must list the {count} token ids whose rows the adapter holds for {module}")
+        return indices
+
+    def invalid(self, field: str, problem: str) -> DamagedError:
+        fix = "Set it as the training script did, or copy the file again."
+        return DamagedError("bad_adapter_config", f"In {self.path}, {field} {problem}.", fix, self.path)

@@ -1,0 +1,256 @@
+"""The embedding and the head: how many rows they have, where each row comes from, and whether they are still tied."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from ckpttools.adapters.adapter import TOKEN_ROWS, Contents, Copies, Update
+from ckpttools.adapters.checks import require_same_rows
+from ckpttools.adapters.draft import Draft
+from ckpttools.adapters.updates import rows_needed, token_indices, updated_bias, updated_weight
+from ckpttools.errors import MismatchError, UnsupportedError
+from ckpttools.layouts.model_config import text_config
+from ckpttools.layouts.vocabulary import EMBEDDING, HEAD, HEAD_BIAS, Vocabulary, resize_vocabulary, with_rows
+from ckpttools.tensors.dtypes import FLOAT32
+from ckpttools.tensors.lazy import LazyTensor, cast
+from ckpttools.tensors.matrices import scaled
+from ckpttools.tensors.stream import same_bits
+from ckpttools.wording import counted
+
+_SAVE_THEM = "put the embedding and the head in `modules_to_save`, or save with `save_embedding_layers=True`"
+
+
+@dataclass(frozen=True)
+class Rows:
+    base: int
+    trained: int
+    """As many as the model had in training, as far as the adapter shows."""
+    final: int
+
+
+@dataclass
+class _Side:
+    """The embedding, an encoder's or a decoder's use of it, or the head."""
+
+    name: str
+    copies: Copies = field(default_factory=Copies)
+    update: Update | None = None
+
+    @property
+    def is_trained(self) -> bool:
+        return self.copies.trained is not None or self.update is not None
+
+
+@dataclass
+class _Sides:
+    embeddings: list[_Side]
+    head: _Side
+    bias: dict[str, Copies]
+
+    @property
+    def all(self) -> list[_Side]:
+        return [*self.embeddings, self.head]
+
+
+def merge_vocabulary(contents: Contents, vocabulary: Vocabulary, tokens: int, draft: Draft) -> Rows:
+    """Merge what `contents` has for the embedding and the head, and take it out of `contents`."""
+    sides = _claim(contents, vocabulary, draft)
+    base = draft.tensors[vocabulary.embeddings[0]]
+    sharing = sides.all if vocabulary.is_tied else sides.embeddings
+    shared = next((side.copies.shared for side in sharing if side.copies.shared), base)
+    _pass_on_updates(sharing, draft)
+    has_head = vocabulary.head is not None or vocabulary.is_tied
+    starts = {side.name: side.copies.in_use or shared for side in sharing}
+    if vocabulary.head and not vocabulary.is_tied:
+        starts[sides.head.name] = sides.head.copies.in_use or draft.tensors[vocabulary.head]
+    elif not has_head and (sides.head.copies.in_use or sides.head.update):
+        raise draft.absent(sides.head.name)
+    active = [side for side in sides.all if side.name in starts]
+    trained_rows = _trained_rows(active, vocabulary, draft)
+    rows = Rows(vocabulary.rows, trained_rows, max(trained_rows, tokens))
+    _report_sources(active, starts, vocabulary, rows, tokens, draft)
+
+    resized = {start: with_rows(start, rows.trained) if vocabulary.is_resizable else start for start in starts.values()}
+    results = {}
+    for side in active:
+        weight, in_base = resized[starts[side.name]], draft.tensors.get(side.name, base)
+        if weight.shape[1:] != in_base.shape[1:] or not (vocabulary.is_resizable or weight.shape == in_base.shape):
+            raise draft.misshapen(side.name, weight.shape, in_base.shape)
+        if not (draft.adapter.config.base_change and side is sides.head):
+            require_same_rows(side.name, side.copies, in_base, draft)
+        if side.update:
+            is_residual = draft.rules.base_is_residual or side.copies.beneath is not None
+            weight = updated_weight(weight, side.name, side.update, draft, is_residual=is_residual)
+        results[side.name] = weight
+    embedding = _one_embedding(sides.embeddings, results, draft)
+    draft.tensors |= dict.fromkeys(vocabulary.embeddings, embedding)
+    _merge_bias(sides, vocabulary, rows.trained, draft)
+    if has_head:
+        head = results[sides.head.name]
+        if vocabulary.is_tied and not _equal(head, embedding):
+            vocabulary = _untie(sides, head, vocabulary, draft)
+        elif vocabulary.head:
+            draft.tensors[vocabulary.head] = embedding if vocabulary.is_tied else head
+    if vocabulary.is_resizable or rows.final != vocabulary.rows:
+        resize_vocabulary(draft.tensors, draft.config, vocabulary, rows.final, draft.base_path)
+    return rows
+
+
+def _claim(contents: Contents, vocabulary: Vocabulary, draft: Draft) -> _Sides:
+    embeddings = {name: _Side(name) for name in vocabulary.embeddings}
+    sides = _Sides([], _Side(vocabulary.head or ""), {})
+    is_seq2seq = bool(draft.config.get("is_encoder_decoder")) or vocabulary.embeddings[0].endswith("shared.weight")
+
+    def side_of(name: str) -> _Side | None:
+        found = draft.names.find(name)
+        if found in embeddings or (found is None and is_seq2seq and EMBEDDING.fullmatch(name)):
+            return embeddings.setdefault(found or name, _Side(found or name))
+        if found == vocabulary.head and (found or HEAD.fullmatch(name)):
+            sides.head.name = found or _head_name(name, vocabulary, draft)
+            return sides.head
+        return None
+
+    for name in list(contents.copies):
+        if side := side_of(name):
+            side.copies = contents.copies.pop(name)
+        elif vocabulary.biases and HEAD_BIAS.fullmatch(name) and draft.names.find(name) in (None, *vocabulary.biases):
+            sides.bias[name] = contents.copies.pop(name)
+    for update in list(contents.updates):
+        if side := side_of(f"{update.module}.weight"):
+            side.update = replace(update, parts=update.parts | (side.update.parts if side.update else {}))
+            contents.updates.remove(update)
+    if is_seq2seq and vocabulary.embeddings[0].endswith("shared.weight"):
+        prefix = vocabulary.embeddings[0].removesuffix("shared.weight")
+        for stack in ("encoder", "decoder"):
+            if not any(f"{stack}.embed_tokens" in name for name in embeddings):
+                side_of(f"{prefix}{stack}.embed_tokens.weight")
+    sides.embeddings = list(embeddings.values())
+    sides.head.name = sides.head.name or _head_name("lm_head.weight", vocabulary, draft)
+    return sides
+
+
+def _head_name(in_adapter: str, vocabulary: Vocabulary, draft: Draft) -> str:
+    """What files of this family call a head that the base leaves out."""
+    if vocabulary.biases and vocabulary.biases[0].endswith("predictions.bias"):
+        return vocabulary.biases[0].removesuffix("bias") + "decoder.weight"
+    if vocabulary.embeddings[0].startswith("language_model."):
+        return "language_model.lm_head.weight"
+    if vocabulary.embeddings[0].endswith("embed_in.weight"):
+        return "embed_out.weight"
+    if in_adapter == "lm_head.weight" and vocabulary.biases:
+        is_nested = "lm_head.dense.weight" in draft.tensors
+        return "lm_head.decoder.weight" if is_nested else vocabulary.biases[0].removesuffix("bias") + "weight"
+    return "proj_out.weight" if draft.config.get("model_type") == "whisper" else in_adapter
+
+
+def _pass_on_updates(sharing: list[_Side], draft: Draft) -> None:
+    """Tied modules share trainable tokens, and under `ensure_weight_tying` everything, though a file may omit that."""
+    source = next((side for side in sharing if side.is_trained), None)
+    if source is None:
+        return
+    for side in (side for side in sharing if not side.is_trained):
+        if draft.adapter.config.fields.get("ensure_weight_tying"):
+            side.copies, side.update = source.copies, source.update
+        elif source.update and source.update.parts.keys() == {TOKEN_ROWS}:
+            side.update = source.update
+
+
+def _trained_rows(sides: list[_Side], vocabulary: Vocabulary, draft: Draft) -> int:
+    sizes = {side.name: copy.shape[0] for side in sides if (copy := side.copies.in_use) and copy.shape}
+    sizes |= {side.name: rows for side in sides if side.update and (rows := rows_needed(side.update, draft))}
+    if not vocabulary.is_resizable:
+        return vocabulary.rows
+    if len(set(sizes.values())) > 1:
+        path, found = draft.adapter.checkpoint.path, " but ".join(f"{n} rows for {name}" for name, n in sizes.items())
+        fix = "Resize with `resize_token_embeddings` in training, which changes the embedding and the head together."
+        raise MismatchError("uneven_vocabulary", f"The adapter in {path} has {found}.", fix, path)
+    beyond = (index + 1 for side in sides if side.update for index in token_indices(side.update, draft))
+    return next(iter(sizes.values()), None) or max([vocabulary.rows, *beyond])
+
+
+def _report_sources(
+    sides: list[_Side], starts: dict[str, LazyTensor], vocabulary: Vocabulary, rows: Rows, tokens: int, draft: Draft
+) -> None:
+    if rows.final != vocabulary.rows:
+        verb = "grows" if rows.final > vocabulary.rows else "shrinks"
+        draft.notes.append(f"The vocabulary {verb} from {vocabulary.rows} to {rows.final} rows.")
+    if not vocabulary.is_resizable:
+        return
+    if rows.trained > vocabulary.rows >= tokens > 0 and rows.trained % 8:
+        draft.warnings.append(
+            f"The adapter has {rows.trained} rows, but the tokenizer has only {tokens} tokens. "
+            "If the training added tokens, pass `--tokenizer` the one that it saved."
+        )
+    # Rows past a tokenizer that explains the growth are padding, which no text reaches.
+    reachable = tokens if tokens > vocabulary.rows or rows.trained % 8 == 0 < tokens else rows.final
+    unsaved: dict[str, set[int]] = {}
+    for side in sides:
+        replaced = token_indices(side.update, draft) if side.update else ()
+        if ids := set(range(min(starts[side.name].shape[0], rows.trained), reachable)).difference(replaced):
+            unsaved["head" if HEAD.fullmatch(side.name) else "embedding"] = ids
+    if not unsaved:
+        return
+    ids, path = set.union(*unsaved.values()), draft.adapter.checkpoint.path
+    problem = (
+        f"The model needs {reachable} rows and the base has {vocabulary.rows}, but nobody saved the rows of "
+        f"{counted(len(ids), 'token')} (from id {min(ids)}) in the {' and the '.join(unsaved)}"
+    )
+    if draft.rules.require_trained_rows:
+        fix = f"Train again and {_SAVE_THEM}. Without `--require-trained-rows` they are filled with the mean row."
+        raise MismatchError("untrained_rows", f"{problem}: they are not in {path}.", fix, path)
+    draft.warnings.append(
+        f"{problem}. They are filled with the mean row and are untrained, so text with those tokens may come out "
+        f"wrong. Next time, {_SAVE_THEM}."
+    )
+
+
+def _one_embedding(sides: list[_Side], results: dict[str, LazyTensor], draft: Draft) -> LazyTensor:
+    """An encoder-decoder looks tokens up in each stack's own module, and never in `shared`."""
+    used = [side for side in sides if not side.name.endswith("shared.weight")] or sides
+    first, path = results[used[0].name], draft.adapter.checkpoint.path
+    if not all(_equal(first, results[side.name]) for side in used[1:]):
+        message = f"The adapter in {path} trained the encoder's and the decoder's embedding apart; a model has one."
+        fix = "Keep it as an adapter, or train with `ensure_weight_tying=True`."
+        raise UnsupportedError("unmergeable", message, fix, path)
+    if idle := [s.name for s in sides if s.is_trained and s not in used and not any(u.is_trained for u in used)]:
+        draft.warnings.append(
+            f"The adapter's {idle[0]} is left out: the model reads each stack's embed_tokens instead."
+        )
+    return first
+
+
+def _merge_bias(sides: _Sides, vocabulary: Vocabulary, rows: int, draft: Draft) -> None:
+    """BERT lists the head's bias under two names, and the head's own is the one in use."""
+    own = sides.head.name.removesuffix("weight") + "bias"
+    stored = [copies.in_use for _, copies in sorted(sides.bias.items(), key=lambda item: item[0] != own)]
+    bias = next(filter(None, stored), None) or next((draft.tensors[name] for name in vocabulary.biases), None)
+    bias = bias and with_rows(bias, rows)
+    if sides.head.update:
+        bias = updated_bias(bias, sides.head.update, draft)
+    if bias:
+        draft.tensors |= dict.fromkeys(vocabulary.biases, bias)
+
+
+def _untie(sides: _Sides, head: LazyTensor, vocabulary: Vocabulary, draft: Draft) -> Vocabulary:
+    """The flag governs every tie in the model, so all the names that the files left out are now written."""
+    config, name = draft.config, sides.head.name
+    if config.get("model_type") == "t5" and config.get("scale_decoder_outputs", True):
+        # T5 scales its head's input only while it is tied.
+        head, config["scale_decoder_outputs"] = scaled(head, config.get("d_model", 512) ** -0.5), False
+    config["tie_word_embeddings"] = text_config(config)["tie_word_embeddings"] = False
+    embeddings = [side.name for side in sides.embeddings]
+    biases = (
+        list(dict.fromkeys([*vocabulary.biases, name.removesuffix("weight") + "bias"])) if vocabulary.biases else []
+    )
+    draft.tensors |= dict.fromkeys(embeddings, draft.tensors[vocabulary.embeddings[0]])
+    draft.tensors[name] = head
+    for bias in biases:
+        draft.tensors[bias] = draft.tensors[vocabulary.biases[0]]
+    draft.notes.append("Training made the head differ from the embedding, so they are no longer tied.")
+    return replace(vocabulary, embeddings=embeddings, head=name, biases=biases, is_tied=False)
+
+
+def _equal(first: LazyTensor, second: LazyTensor) -> bool:
+    if first.dtype is second.dtype:
+        return same_bits(first, second)
+    return same_bits(cast(first, FLOAT32), cast(second, FLOAT32))

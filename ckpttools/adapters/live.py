@@ -1,0 +1,124 @@
+"""The base under its unmerged adapter, as transformers and PEFT run it. Both are imported on first use."""
+
+from __future__ import annotations
+
+import copy
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ckpttools.adapters.architecture import trained_class
+from ckpttools.adapters.draft import Draft
+from ckpttools.adapters.embeddings import Rows
+from ckpttools.errors import CkptError, MismatchError, UnsupportedError
+from ckpttools.formats.safetensors import plan_safetensors
+from ckpttools.layouts.model_config import Config
+from ckpttools.layouts.model_folder import ADAPTER_FILES
+from ckpttools.layouts.side_files import ADAPTER_CONFIG
+from ckpttools.storage.text import json_bytes
+from ckpttools.tensors.to_torch import require_package
+from ckpttools.tensors.writer import write_files
+from ckpttools.wording import listed
+
+Model = Any
+
+_AUTO_CLASS_BY_ENDING = {
+    "ForCausalLM": "AutoModelForCausalLM",
+    "LMHeadModel": "AutoModelForCausalLM",
+    "ForSequenceClassification": "AutoModelForSequenceClassification",
+}
+_UNUSED_COPIES = (".original_module.", ".modules_to_save.", "inv_freq")
+
+
+@contextmanager
+def running_libraries(purpose: str, path: Path, fix: str) -> Iterator[None]:
+    """Without gradients or the libraries' own chatter. Whatever they raise becomes a `CkptError`."""
+    for name in ("torch", "transformers", "peft"):
+        require_package(name, purpose)
+    import torch
+    from transformers.utils import logging
+
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        with torch.no_grad(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    except (CkptError, MemoryError):
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:400].rstrip(".")
+        message = f"{purpose} failed for {path}: {type(error).__name__}: {cause}."
+        raise CkptError("library_failed", message, fix, path) from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+def load_model(folder: Path, config: Config, class_name: str) -> tuple[Model, dict[str, Any]]:
+    """In fp32, with transformers' report on the keys. No code that came with the model is run."""
+    import torch
+    import transformers
+
+    if config.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise UnsupportedError(
+            "custom_code",
+            f"transformers {transformers.__version__} does not know the model type {config.get('model_type')!r} of "
+            f"{folder}, and ckpt runs no code from a model.",
+            "Upgrade transformers, or merge without `--verify` and `--use-peft`.",
+            folder,
+        )
+    auto = next((auto for ending, auto in _AUTO_CLASS_BY_ENDING.items() if class_name.endswith(ending)), "AutoModel")
+    model_class: Model = getattr(transformers, class_name, None)
+    if not isinstance(model_class, type) or not hasattr(model_class, "from_pretrained"):
+        model_class = getattr(transformers, auto)
+    model, report = model_class.from_pretrained(
+        folder,
+        config=transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config)),
+        torch_dtype=torch.float32,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+        trust_remote_code=False,
+    )
+    return model.eval(), report
+
+
+def load_live(draft: Draft, base_config: Config, rows: Rows | None) -> Model:
+    """The planned merge gives only what PEFT's files leave to the user: the class, the labels and the rows."""
+    import peft
+
+    adapter, base = draft.adapter, draft.base_path
+    labels = {key: draft.config[key] for key in ("id2label", "label2id") if key in draft.config}
+    model, _ = load_model(base, base_config | labels, trained_class(draft))
+    if getattr(model, "hf_quantizer", None) is not None:
+        model = model.dequantize().float().cpu()
+    if rows and rows.trained != rows.base:
+        resize_with_mean(model, rows.trained)
+    fields = adapter.config.fields | ({"init_lora_weights": True} if draft.rules.base_is_residual else {})
+    # Staged, so that PEFT also gets adapters from shards, and only through ckpt's own unpickler.
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, ADAPTER_CONFIG).write_bytes(json_bytes(fields))
+        write_files({Path(folder, ADAPTER_FILES[0]): plan_safetensors(adapter.checkpoint.tensors)})
+        live = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
+        # Only this way of loading reports the keys that found no place.
+        report = live.load_adapter(folder, "default", torch_device="cpu")
+    if unused := [key for key in report.unexpected_keys if not any(mark in key for mark in _UNUSED_COPIES)]:
+        message = f"PEFT finds no place in {base} for {listed(unused, 3)} of {adapter.checkpoint.path}."
+        fix = "Check `--base`, or install the releases of PEFT and transformers that trained the adapter."
+        raise MismatchError("wrong_base", message, fix, adapter.checkpoint.path)
+    return live.float().eval()
+
+
+def resize_with_mean(model: Model, rows: int) -> None:
+    """New rows are exactly the mean, as in the merge; transformers would add noise."""
+    old = len(model.get_input_embeddings().weight)
+    model.resize_token_embeddings(rows, mean_resizing=False)
+    head = model.get_output_embeddings()
+    for tensor in (model.get_input_embeddings().weight, getattr(head, "weight", None), getattr(head, "bias", None)):
+        if tensor is not None:
+            tensor[old:] = tensor[:old].mean(0)

@@ -1,0 +1,106 @@
+"""Base + adapter as one map of lazy tensors. Every adapter tensor is used, or the plan fails."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from ckpttools.adapters.adapter import Contents, Update, sort_tensors
+from ckpttools.adapters.architecture import TASK_HEAD, adopt_language_head, adopt_task_head, replicate_layers
+from ckpttools.adapters.checks import warn_of_doubts
+from ckpttools.adapters.draft import Draft
+from ckpttools.adapters.embeddings import Rows, merge_vocabulary
+from ckpttools.adapters.experts import merge_experts, targets_experts
+from ckpttools.adapters.names import BaseNames
+from ckpttools.adapters.updates import updated_bias, updated_weight
+from ckpttools.errors import UnsupportedError
+from ckpttools.layouts.model_config import main_dtype
+from ckpttools.layouts.vocabulary import HEAD, find_vocabulary
+from ckpttools.tensors.dtypes import FLOAT32, DType
+from ckpttools.tensors.lazy import LazyTensor, TensorMap, cast
+
+# A training state holds these buffers, but transformers computes them anew and leaves them out of a model's files.
+_COMPUTED_BUFFERS = (
+    ".inv_freq",
+    ".original_inv_freq",
+    ".position_ids",
+    ".token_type_ids",
+    ".masked_bias",
+    ".attn.bias",
+)
+
+
+def plan_merge(draft: Draft, tokens: int, dtype: DType | None) -> Rows | None:
+    """Make `draft` the merged model, rounded to `dtype` or as the base is. Returns its vocabulary's size, if any."""
+    contents = sort_tensors(draft.adapter)
+    updates = list(contents.updates)
+    prefix = draft.names.missing_prefix([*(f"{u.module}.weight" for u in contents.updates), *contents.copies])
+    base = dict(draft.tensors)
+    rows = plan_outline(contents, draft, tokens)
+    warn_of_doubts(updates, draft)
+    _replace_whole_tensors(contents, draft)
+    _apply_updates(contents, draft)
+    draft.tensors = _rounded(draft.tensors, base, dtype)
+    is_head = {name: bool(HEAD.fullmatch(name) or TASK_HEAD.fullmatch(name)) for name in draft.tensors}
+    if prefix and any(is_head[name] for name in draft.tensors.keys() - base.keys()):
+        # transformers 4 loads a file as the bare model or as the model with its head, never as a mixture.
+        draft.tensors = {name if is_head[name] else prefix + name: tensor for name, tensor in draft.tensors.items()}
+    return rows
+
+
+def plan_outline(contents: Contents, draft: Draft, tokens: int) -> Rows | None:
+    """The part of the merge that changes the config: layers, the task's head and the vocabulary."""
+    replicate_layers(draft)
+    adopt_language_head(draft)
+    stored = {name: copies.in_use for name, copies in contents.copies.items()}
+    if head := {name: tensor for name, tensor in stored.items() if tensor and TASK_HEAD.fullmatch(name)}:
+        adopt_task_head(head, draft)
+        draft.names = BaseNames(draft.tensors)
+    vocabulary = find_vocabulary(draft.tensors, draft.config)
+    return merge_vocabulary(contents, vocabulary, tokens, draft) if vocabulary else None
+
+
+def _replace_whole_tensors(contents: Contents, draft: Draft) -> None:
+    for name, copies in contents.copies.items():
+        if copies.in_use is None or (name.endswith(_COMPUTED_BUFFERS) and not draft.names.find(name)):
+            continue
+        if draft.names.find(name) is None and any(part.startswith("lora_") for part in name.split(".")):
+            path = draft.adapter.checkpoint.path
+            message = f"The adapter in {path} has {name}, which belongs to no kind of LoRA that ckpt knows."
+            raise UnsupportedError("needs_peft", message, "Add `--use-peft`.", path)
+        found = draft.require(name)
+        if copies.in_use.shape != draft.tensors[found].shape:
+            raise draft.misshapen(found, copies.in_use.shape, draft.tensors[found].shape)
+        draft.tensors[found] = copies.in_use
+
+
+def _apply_updates(contents: Contents, draft: Draft) -> None:
+    by_module: dict[str, list[Update]] = defaultdict(list)
+    for update in contents.updates:
+        by_module[update.module].append(update)
+    claims: dict[str, str] = {}
+    for module, updates in by_module.items():
+        if targets_experts(module, draft):
+            merge_experts(updates, draft)
+            continue
+        # nn.MultiheadAttention keeps its three input projections as one parameter of its own.
+        stem = f"{module}.in_proj_" if draft.names.find(f"{module}.in_proj_weight") else f"{module}."
+        weight, bias = draft.require(f"{stem}weight"), draft.names.find(f"{stem}bias")
+        if claims.setdefault(weight, module) != module:
+            raise draft.wrong_base(f"its {claims[weight]} and {module} would both be the base's {weight}")
+        is_stored = f"{stem}weight" in contents.copies
+        for update in updates:
+            draft.tensors[weight] = updated_weight(
+                draft.tensors[weight], weight, update, draft, is_residual=draft.rules.base_is_residual or is_stored
+            )
+            if (result := updated_bias(draft.tensors[bias] if bias else None, update, draft)) and bias:
+                draft.tensors[bias] = result
+
+
+def _rounded(tensors: TensorMap, base: TensorMap, dtype: DType | None) -> TensorMap:
+    """The one rounding. Names that hold one tensor still do."""
+    usual = main_dtype(base) or FLOAT32
+    casts: dict[LazyTensor, LazyTensor] = {}
+    for name, tensor in tensors.items():
+        if tensor.dtype.is_float and tensor not in casts:
+            casts[tensor] = cast(tensor, dtype or (base[name].dtype if name in base else usual))
+    return {name: casts.get(tensor, tensor) for name, tensor in tensors.items()}
