@@ -92,6 +92,13 @@ def adopt_task_head(head: TensorMap, draft: Draft) -> None:
         _set_labels(last[-1], draft, only_if_saved=True)
 
 
+def require_task_head(draft: Draft) -> None:
+    task = draft.adapter.config.fields.get("task_type")
+    is_classifier = re.search("Classification|QuestionAnswering", architecture(draft.config))
+    if str(task) in _CLASS_BY_TASK and not is_classifier and not any(map(TASK_HEAD.fullmatch, draft.tensors)):
+        raise draft.wrong_base(f"it was trained for {task}, and neither it nor the base has a head for that")
+
+
 def adopt_language_head(draft: Draft) -> None:
     """A base that was saved as the bare model, and trained with a tied head on it."""
     name = architecture(draft.config)

@@ -44,7 +44,7 @@ def warn_of_doubts(updates: Sequence[Update], draft: Draft) -> None:
     ]
     if second_factors and not any(_values(t, *block).any() for t in second_factors for block in blocks(t)):
         draft.warnings.append("Every lora_B is zero, so the LoRA changes nothing: it was saved before any training.")
-    is_lora = config.peft_type == "LORA" and config.release < (0, 20)
+    is_lora = config.peft_type == "LORA" and config.release < (0, 22)
     if is_lora and (unsure := [u.module for u in updates if len(set(config.alphas(u.module))) > 1]):
         draft.warnings.append(
             f"Several keys of alpha_pattern match {listed(unsure, 2)}, and the first is used. This PEFT release "
@@ -61,6 +61,7 @@ def warn_of_doubts(updates: Sequence[Update], draft: Draft) -> None:
             break
 
 
+@np.errstate(all="ignore")
 def rounding_loss(changes: dict[LazyTensor, LazyTensor], dtype: DType) -> float | None:
     """The error of rounding to `dtype`, as a share of the update, in a few of the weights."""
     errors = updates = 0.0
@@ -70,6 +71,17 @@ def rounding_loss(changes: dict[LazyTensor, LazyTensor], dtype: DType) -> float 
         errors += float(np.square(to_float32(from_float32(exact, dtype), dtype) - exact).sum())
         updates += float(np.square(exact - _values(changes[result], *sample)).sum())
     return round((errors / updates) ** 0.5, 4) if updates and np.isfinite(errors + updates) else None
+
+
+def warn_of_unsaved_modules(copies: dict[str, Copies], draft: Draft) -> None:
+    config = draft.adapter.config
+    saved = {name for name in config.names("modules_to_save") if any(f"{name}." in key for key in copies)}
+    lacking = [name for name in config.names("modules_to_save") if name not in saved]
+    if lost := [name for name in lacking if any(f".{name}." in f".{key}" for key in draft.tensors)]:
+        draft.warnings.append(
+            f"modules_to_save lists {listed(lost)}, but the adapter has no tensors for that, so the base's are kept. "
+            "If they were trained, pass the run's ZeRO checkpoint as `--adapter`."
+        )
 
 
 def _warn_of_skipped_layers(updates: Sequence[Update], draft: Draft) -> None:
@@ -86,6 +98,7 @@ def _warn_of_skipped_layers(updates: Sequence[Update], draft: Draft) -> None:
         )
 
 
+@np.errstate(all="ignore")
 def _distance(first: LazyTensor, second: LazyTensor) -> float:
     """The median over some rows that both have, since a script may set a few by hand before training."""
     if not (first.numel and second.numel and first.shape and second.shape) or first.shape[1:] != second.shape[1:]:

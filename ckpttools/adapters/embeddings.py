@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 from ckpttools.adapters.adapter import TOKEN_ROWS, Contents, Copies, Update
 from ckpttools.adapters.checks import require_same_rows
 from ckpttools.adapters.draft import Draft
-from ckpttools.adapters.updates import rows_needed, token_indices, updated_bias, updated_weight
+from ckpttools.adapters.updates import removals, rows_needed, token_indices, updated_bias, updated_weight
 from ckpttools.errors import MismatchError, UnsupportedError
 from ckpttools.layouts.model_config import text_config
 from ckpttools.layouts.vocabulary import EMBEDDING, HEAD, HEAD_BIAS, Vocabulary, resize_vocabulary, with_rows
 from ckpttools.tensors.dtypes import FLOAT32
 from ckpttools.tensors.lazy import LazyTensor, cast
+from ckpttools.tensors.low_rank import LowRankSum
 from ckpttools.tensors.matrices import scaled
 from ckpttools.tensors.stream import same_bits
 from ckpttools.wording import counted
@@ -76,10 +77,14 @@ def merge_vocabulary(contents: Contents, vocabulary: Vocabulary, tokens: int, dr
         weight, in_base = resized[starts[side.name]], draft.tensors.get(side.name, base)
         if weight.shape[1:] != in_base.shape[1:] or not (vocabulary.is_resizable or weight.shape == in_base.shape):
             raise draft.misshapen(side.name, weight.shape, in_base.shape)
-        if not (draft.adapter.config.base_change and side is sides.head):
+        if not (draft.adapter.config.base_change and sides.head.update):
             require_same_rows(side.name, side.copies, in_base, draft)
+        is_residual = draft.rules.base_is_residual or sides.head.copies.beneath is not None
+        if vocabulary.is_tied and side is not sides.head and sides.head.update and not is_residual:
+            # What an initialisation takes out of a tied head, it takes out of the embedding.
+            taken = [] if side.copies.in_use else removals(weight, sides.head.update, draft)
+            weight = LowRankSum(weight, taken) if taken else weight
         if side.update:
-            is_residual = draft.rules.base_is_residual or side.copies.beneath is not None
             weight = updated_weight(weight, side.name, side.update, draft, is_residual=is_residual)
         results[side.name] = weight
     embedding = _one_embedding(sides.embeddings, results, draft)

@@ -5,8 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 
 from ckpttools.adapters.adapter import Contents, Update, sort_tensors
-from ckpttools.adapters.architecture import TASK_HEAD, adopt_language_head, adopt_task_head, replicate_layers
-from ckpttools.adapters.checks import warn_of_doubts
+from ckpttools.adapters.architecture import (
+    TASK_HEAD,
+    adopt_language_head,
+    adopt_task_head,
+    replicate_layers,
+    require_task_head,
+)
+from ckpttools.adapters.checks import warn_of_doubts, warn_of_unsaved_modules
 from ckpttools.adapters.draft import Draft
 from ckpttools.adapters.embeddings import Rows, merge_vocabulary
 from ckpttools.adapters.experts import merge_experts, targets_experts
@@ -33,6 +39,7 @@ def plan_merge(draft: Draft, tokens: int, dtype: DType | None) -> Rows | None:
     """Make `draft` the merged model, rounded to `dtype` or as the base is. Returns its vocabulary's size, if any."""
     contents = sort_tensors(draft.adapter)
     updates = list(contents.updates)
+    warn_of_unsaved_modules(contents.copies, draft)
     prefix = draft.names.missing_prefix([*(f"{u.module}.weight" for u in contents.updates), *contents.copies])
     base = dict(draft.tensors)
     rows = plan_outline(contents, draft, tokens)
@@ -55,6 +62,7 @@ def plan_outline(contents: Contents, draft: Draft, tokens: int) -> Rows | None:
     if head := {name: tensor for name, tensor in stored.items() if tensor and TASK_HEAD.fullmatch(name)}:
         adopt_task_head(head, draft)
         draft.names = BaseNames(draft.tensors)
+    require_task_head(draft)
     vocabulary = find_vocabulary(draft.tensors, draft.config)
     return merge_vocabulary(contents, vocabulary, tokens, draft) if vocabulary else None
 

@@ -21,6 +21,10 @@ def modernise(adapter: Adapter, base_config: Config) -> None:
                 f"not scale it with the embedding's output, and is divided by {scale:.4g}. "
                 'If a later release trained it, add "peft_version" to that file.'
             )
+    if release < (0, 22):
+        for key in [key for key in tensors if key.endswith(".base_layer.out_proj.lora_B.weight")]:
+            tensors[key] = scaled(tensors[key], 2)
+            adapter.checkpoint.notes.append(f"PEFT before 0.22 applied {key} twice in training, so it is doubled.")
 
 
 def _embedding_scale(config: Config) -> float:

@@ -78,8 +78,8 @@ def named_base(adapter: Adapter) -> StrPath:
     fix = "Pass `--base` the folder or Hub id of the model that it was trained on."
     if not isinstance(name, str) or not name.strip():
         raise NotFoundError("no_base", f"{adapter.config.path} names no base model.", fix, adapter.config.path)
-    above = Path(os.path.abspath(adapter.checkpoint.folder or adapter.checkpoint.path)).parents
-    for folder in (Path(), *list(above)[:2]):
+    own = adapter.checkpoint.folder or adapter.checkpoint.path
+    for folder in (Path(), *(Path(os.path.normpath(own / up)) for up in ("..", "../.."))):
         if (folder / local_path(name)).is_dir():
             return folder / local_path(name)
     if name.startswith(("/", ".", "~")) or name.count("/") > 1 or "\\" in name:

@@ -74,11 +74,9 @@ def updated_weight(weight: LazyTensor, name: str, update: Update, draft: Draft, 
     wanted = (b.shape[0], *a.shape[1:])
     if weight.shape != (wanted[::-1] if is_transposed else wanted):
         raise draft.misshapen(name, wanted[::-1] if is_transposed else wanted, weight.shape)
-    config, scale = draft.adapter.config, _scale(update, a.shape[0], draft)
-    products = [Product(b, a, scale)]
-    if config.base_change and not is_residual and _LINEAR[0] in update.parts and len(wanted) == 2:
-        upright = transposed(weight) if is_transposed else weight
-        products.append(initial_removal(upright, config.base_change, a.shape[0], scale))
+    config, products = draft.adapter.config, [Product(b, a, _scale(update, a.shape[0], draft))]
+    if not is_residual:
+        products += removals(transposed(weight) if is_transposed else weight, update, draft)
     result: LazyTensor = LowRankSum(weight, [p.transposed() for p in products] if is_transposed else products)
     magnitude = update.parts.get(_MAGNITUDE)
     if (magnitude is None and config.fields.get("use_dora")) or (magnitude and magnitude.numel != wanted[0]):
@@ -89,6 +87,15 @@ def updated_weight(weight: LazyTensor, name: str, update: Update, draft: Draft, 
         result = WithRowNorms(result, Window(magnitude, 0, wanted[:1]))
     draft.changes[result] = weight
     return result
+
+
+def removals(weight: LazyTensor, update: Update, draft: Draft) -> list[Product]:
+    """What the initialisation took out of `weight`, which is [out, in]. PEFT does that to linear layers alone."""
+    init = draft.adapter.config.base_change
+    if init is None or _LINEAR[0] not in update.parts or len(weight.shape) != 2:
+        return []
+    rank = factors(update, draft)[0].shape[0]
+    return [initial_removal(weight, init, rank, _scale(update, rank, draft))]
 
 
 def updated_bias(bias: LazyTensor | None, update: Update, draft: Draft) -> LazyTensor | None:

@@ -70,16 +70,16 @@ def merge_lora(
         )
         opened.config.require_mergeable(base_is_residual=base_is_residual)
         is_local = os.path.lexists(local_path(adapter))
-        if not is_local:
-            # A revision belongs to one repository.
-            settings = replace(settings, hub=replace(settings.hub, revision=None))
+        # A revision belongs to one repository.
+        any_revision = replace(settings.hub, revision=None)
+        settings = settings if is_local else replace(settings, hub=any_revision)
         target = _default_output(adapter, opened, is_local) if output is None else local_path(output)
         if (target / ADAPTER_CONFIG).exists():
             message = f"{target} holds an adapter, and transformers would apply it to the merged model again."
             raise OutputError("output_exists", message, "Choose another `--output`.", target)
         model, base_files = open_whole_model(base or named_base(opened), require_folder_output(target), settings)
         draft = _start(opened, model, base_files, rules)
-        newer = opened.side_files if tokenizer is None else read_tokenizer(tokenizer, settings.hub)
+        newer = opened.side_files if tokenizer is None else read_tokenizer(tokenizer, any_revision)
         files, notes = overlay(base_files, newer)
         draft.notes += notes
         ids = token_ids(files)
@@ -137,6 +137,11 @@ def _start(adapter: Adapter, base: Checkpoint, base_files: SideFiles, rules: Mer
     draft = Draft(adapter, base.path, tensors, config, rules)
     if scheme:
         draft.notes.append(f"The base is quantised ({scheme}); the output holds its dequantised weights.")
+    if scheme and adapter.config.base_change and not rules.base_is_residual:
+        draft.warnings.append(
+            f"{adapter.config.base_change} is undone on the dequantised weights, but the training quantised what it "
+            "left. The result is only as close to the trained model as quantisation allows."
+        )
     return draft
 
 

@@ -52,7 +52,8 @@ def resize_embeddings(
     target = require_folder_output(local_path(output))
     with logging_retries() as retries:
         source, own_files = open_whole_model(model, target, settings)
-        files, notes = overlay(own_files, SideFiles() if tokenizer is None else read_tokenizer(tokenizer, settings.hub))
+        newer = SideFiles() if tokenizer is None else read_tokenizer(tokenizer, replace(settings.hub, revision=None))
+        files, notes = overlay(own_files, newer)
         source.notes += notes
         ids = token_ids(files)
         if tokens:

@@ -234,3 +234,10 @@ def test_prompt_tuning_is_refused_by_the_command(tmp_path):
     run = fine_tune(tmp_path, peft.PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM"))
     status, report = ckpt_json("merge-lora", "--adapter", run.adapter)
     assert (status, report["error"]["code"]) == (1, "unmergeable")
+
+
+def test_trained_modules_that_are_not_in_the_file(run):
+    run.configure(task_type="SEQ_CLS")
+    assert "head for that" in refusal(run).message
+    run.configure(task_type=None, modules_to_save=["lm_head", "score"])
+    assert "modules_to_save lists lm_head, but" in run.merge().warnings[0]

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from tests.lora.runs import SIZES, VOCAB, build, edit_json, edit_tensors, fine_tune, lora, read_json, save_base
+from tests.lora.runs import SIZES, VOCAB, build, edit_json, edit_tensors, fine_tune, load, lora, read_json, save_base
 from tests.support import bits, fingerprint, load_weights
 
 GPT2 = {"vocab_size": VOCAB, "n_embd": 16, "n_layer": 2, "n_head": 2, "bos_token_id": 1, "eos_token_id": 2}
@@ -219,3 +219,32 @@ def test_other_config_fields_stay_and_custom_code_is_copied_unrun(run):
     run.merge()
     assert read_json(run.output / "config.json") == read_json(run.base / "config.json") | {"torch_dtype": "float32"}
     assert (run.output / "modeling_own.py").read_text() == "raise SystemExit('this ran')"
+
+
+@pytest.mark.parametrize("saved", [False, True])
+@pytest.mark.parametrize("init", ["pissa", "olora"])
+def test_initialisation_of_a_tied_head_changes_the_embedding_too(tmp_path, init, saved):
+    config, base = lora(["lm_head"], init_lora_weights=init), build(tie_word_embeddings=True)
+    fine_tune(tmp_path, config, base, save={"save_embedding_layers": saved}).merge_and_check()
+
+
+@pytest.mark.parametrize("release", [None, "0.21.0"])
+def test_multihead_attention(tmp_path, release):
+    base = build("SiglipVisionModel", image_size=8, patch_size=4)
+    run = fine_tune(tmp_path, lora(["head.attention"]), base, inputs={"pixel_values": torch.randn(1, 3, 8, 8)})
+    if release:
+        edit_tensors(
+            run.weights, lambda tensors: {k: t / 2 if "out_proj.lora_B" in k else t for k, t in tensors.items()}
+        )
+        run.configure(peft_version=release)
+    run.merge()
+    torch.testing.assert_close(
+        load(run.output, type(base))(**run.inputs).pooler_output, run.live(**run.inputs).pooler_output
+    )
+
+
+def test_overlapping_alpha_patterns_are_doubted_only_where_peft_sorted_them(tmp_path):
+    run = fine_tune(tmp_path, lora(alpha_pattern={"q_proj": 2, "0.self_attn.q_proj": 9}))
+    run.merge_and_check()
+    run.configure(peft_version="0.21.0")
+    assert "alpha_pattern" in run.merge(dry_run=True, overwrite=True).warnings[0]
