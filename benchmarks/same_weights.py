@@ -15,8 +15,8 @@ def main() -> None:
             name: file
             for path in Path(folder).glob("*.safetensors")
             for file in [safe_open(path, "pt")]
-            for name in file.keys()
-        }  # noqa: SIM118
+            for name in file.offset_keys()
+        }
         for folder in sys.argv[1:]
     )
     if not first or first.keys() != second.keys():

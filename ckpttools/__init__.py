@@ -21,46 +21,83 @@ from ckpttools.errors import (
 )
 
 if TYPE_CHECKING:
+    from ckpttools.formats.tree import Global, Inert
+    from ckpttools.health.report import CheckpointReport, Finding, RunReport
+    from ckpttools.health.salvage import TensorOutcome
     from ckpttools.jobs.convert import convert
+    from ckpttools.jobs.diff import Comparison, TensorDifference, diff
+    from ckpttools.jobs.doctor import doctor
     from ckpttools.jobs.inspect import Inspection, TensorInfo, inspect
+    from ckpttools.jobs.load import load
+    from ckpttools.jobs.merge_lora import merge_lora
     from ckpttools.jobs.options import WriteOptions
+    from ckpttools.jobs.repair import RepairResult, repair
+    from ckpttools.jobs.reshard import ReshardResult, reshard
+    from ckpttools.jobs.resize_embeddings import resize_embeddings
     from ckpttools.jobs.write_model import WriteResult
     from ckpttools.jobs.zero_to_fp32 import zero_to_fp32
 
 __all__ = [
+    "CheckpointReport",
     "CkptError",
+    "Comparison",
     "DamagedError",
+    "Finding",
+    "Global",
+    "Inert",
     "Inspection",
     "MismatchError",
     "NotFoundError",
     "OutputError",
+    "RepairResult",
+    "ReshardResult",
+    "RunReport",
     "StorageError",
+    "TensorDifference",
     "TensorInfo",
+    "TensorOutcome",
     "UnsupportedError",
     "UsageError",
     "WriteOptions",
     "WriteResult",
     "__version__",
     "convert",
+    "diff",
+    "doctor",
     "inspect",
+    "load",
+    "merge_lora",
+    "repair",
+    "reshard",
+    "resize_embeddings",
     "zero_to_fp32",
 ]
 
 # Imported on first use, so that `ckpt --help` does not wait for numpy.
-_EXPORTS_BY_JOB = {
-    "convert": ("convert",),
-    "inspect": ("Inspection", "TensorInfo", "inspect"),
-    "options": ("WriteOptions",),
-    "write_model": ("WriteResult",),
-    "zero_to_fp32": ("zero_to_fp32",),
+_EXPORTS_BY_MODULE = {
+    "formats.tree": ("Global", "Inert"),
+    "health.report": ("CheckpointReport", "Finding", "RunReport"),
+    "jobs.convert": ("convert",),
+    "health.salvage": ("TensorOutcome",),
+    "jobs.diff": ("Comparison", "TensorDifference", "diff"),
+    "jobs.merge_lora": ("merge_lora",),
+    "jobs.reshard": ("ReshardResult", "reshard"),
+    "jobs.repair": ("RepairResult", "repair"),
+    "jobs.resize_embeddings": ("resize_embeddings",),
+    "jobs.doctor": ("doctor",),
+    "jobs.inspect": ("Inspection", "TensorInfo", "inspect"),
+    "jobs.load": ("load",),
+    "jobs.options": ("WriteOptions",),
+    "jobs.write_model": ("WriteResult",),
+    "jobs.zero_to_fp32": ("zero_to_fp32",),
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        for job, names in _EXPORTS_BY_JOB.items():
+        for module, names in _EXPORTS_BY_MODULE.items():
             if name in names:
-                return getattr(importlib.import_module(f"ckpttools.jobs.{job}"), name)
+                return getattr(importlib.import_module(f"ckpttools.{module}"), name)
         raise AttributeError(f"module 'ckpttools' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -21,12 +21,13 @@ from ckpttools.layouts.checkpoint import Checkpoint
 from ckpttools.layouts.side_files import SideFiles
 from ckpttools.layouts.zero.locate import locate_tag
 from ckpttools.layouts.zero.read import read_zero
+from ckpttools.optional import require_package
 from ckpttools.storage.hub import StrPath, existing_path, local_path
 from ckpttools.storage.source import logging_retries
 from ckpttools.tensors.dtypes import FLOAT32, all_finite
 from ckpttools.tensors.lazy import LazyTensor, cast_floats
 from ckpttools.tensors.stream import fill_arrays
-from ckpttools.tensors.to_torch import empty_like, require_package, torch_dtype
+from ckpttools.tensors.to_torch import empty_like, torch_dtype
 
 if TYPE_CHECKING:
     import torch

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from pathlib import Path
 
 
@@ -60,4 +61,5 @@ RESTORE = "Copy the file again from where it was saved, or use an earlier checkp
 
 def damaged(path: Path, problem: str, code: str = "corrupt") -> DamagedError:
     """`problem` continues a sentence that starts with the file's name."""
-    return DamagedError(code, f"{path} {problem}.", RESTORE, path)
+    look = shlex.join(["ckpt", "doctor", str(path)])
+    return DamagedError(code, f"{path} {problem}.", f"{RESTORE} `{look}` says what can be saved.", path)

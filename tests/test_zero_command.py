@@ -198,7 +198,7 @@ def test_a_wrappers_prefix_is_suggested_and_stripped(wrapped, tmp_path):
 
 
 def test_a_prefix_that_some_keys_lack_is_refused(tmp_path):
-    with pytest.raises(ckpttools.MismatchError, match="lm_head.weight"):
+    with pytest.raises(ckpttools.MismatchError, match="lm_head"):
         ckpttools.zero_to_fp32(SAMPLES / "trainer-zero3", tmp_path, strip_prefix="model.")
 
 

@@ -14,7 +14,7 @@ from types import FrameType
 import click
 
 from ckpttools._version import __version__
-from ckpttools.cli.output import print_error
+from ckpttools.cli.output import is_first_rank, print_error
 from ckpttools.errors import CkptError, UsageError
 
 # Underscores are read as hyphens, which gives DeepSpeed's spellings for free.
@@ -67,7 +67,7 @@ def _run(arguments: Sequence[str]) -> int:
         if {"-d", "--debug"} & set(own):
             traceback.print_exc()
         failure, status = _explain(error)
-        print_error(failure, as_json="--json" in own)
+        print_error(failure, as_json="--json" in own and ("--distributed" not in own or is_first_rank()))
         return status
 
 

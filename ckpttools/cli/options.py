@@ -32,12 +32,14 @@ hub = _together(
 )
 
 tag = click.option("-t", "--tag", metavar="TAG", help="Which DeepSpeed save to read. Default: the one in `latest`.")
-key = click.option("--key", metavar="KEY", help="Read one entry of a torch file, such as state_dict.")
+key = click.option("--key", metavar="KEY", help="Read one entry of a torch file or an FSDP checkpoint.")
+trust_shards = click.option("--trust-shards", is_flag=True, help="Skip the check that all shards are from one save.")
+dry_run = click.option("--dry-run", is_flag=True, help="Print the plan and write nothing.")
 
 selecting = _together(
     click.option("--strip-prefix", metavar="PREFIX", help="Take a wrapper's prefix, such as model., off every key."),
     click.option("--exclude", metavar="GLOB", multiple=True, help="Leave out the keys that match. Repeatable."),
-    click.option("--trust-shards", is_flag=True, help="Skip the check that all shards are from one save."),
+    trust_shards,
 )
 
 writing = _together(
@@ -50,6 +52,7 @@ writing = _together(
     click.option("--eos-token", metavar="TOKEN", help="The token at which generation stops."),
     click.option("--allow-non-finite", is_flag=True, help="Write NaN and infinite weights instead of refusing."),
     click.option("--overwrite", is_flag=True, help="Replace the weights that are in the output."),
-    click.option("--dry-run", is_flag=True, help="Print the plan and write nothing."),
+    dry_run,
+    click.option("--distributed", is_flag=True, help="Share the output files among the ranks of torchrun."),
     hub,
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import os
 import re
 import sys
 import time
@@ -84,7 +85,14 @@ def progress_bar(*, enabled: bool) -> Iterator[Callable[[int, int], None] | None
             bar.close()
 
 
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
 def run_writing_job(job: Callable[..., WriteResult], *, as_json: bool, quiet: bool, **arguments: Any) -> None:
+    if arguments.get("distributed") and not is_first_rank():
+        job(**arguments)
+        return
     started = time.monotonic()
     with progress_bar(enabled=not (as_json or quiet)) as progress:
         result = job(**arguments, progress=progress)
@@ -101,5 +109,9 @@ def run_writing_job(job: Callable[..., WriteResult], *, as_json: bool, quiet: bo
         contents = f"{counted(result.tensor_count, 'tensor')}{f' in {result.dtype}' if result.dtype else ''}"
         summary = f"{result.output}: {contents}, {format_size(sum(result.files.values()))}"
         say(f"Would write {summary}" if result.dry_run else f"Wrote {summary}, in {seconds:.1f} s")
-        for name, nbytes in result.files.items() if result.dry_run else ():
-            say(f"  {format_size(nbytes):>9}  {name}")
+        print_plan(result.files if result.dry_run else {})
+
+
+def print_plan(sizes: dict[str, int]) -> None:
+    for name, nbytes in sizes.items():
+        say(f"  {format_size(nbytes):>9}  {name}")

@@ -25,6 +25,8 @@ class TorchFile:
     tree: Any
     """Plain data, `Inert` objects and `SavedTensor`s."""
     storages: list[Storage]
+    records: list[Record]
+    """Those of the storages, and any others."""
     saved_as: str | None = None
     """The stem of the file's name when it was saved, or `archive`; legacy files do not say."""
 
@@ -65,7 +67,7 @@ def read_zip_records(file: SourceFile, records: Mapping[str, Record]) -> TorchFi
         tree, _ = unpickler.load(bytes(records[pickles[0]].read_verified()))
     except PickleError as error:
         raise damaged(file.path, f"holds a pickle that cannot be read ({error})") from error
-    return TorchFile(file, tree, list(unpickler.storages.values()), top)
+    return TorchFile(file, tree, list(unpickler.storages.values()), list(records.values()), top)
 
 
 def read_legacy(file: SourceFile) -> TorchFile:
@@ -111,7 +113,7 @@ def _parse_legacy(file: SourceFile, head: bytes) -> TorchFile:
     for storage in storages:
         storage.record.offset = position + _COUNT_BYTES
         position = storage.record.offset + storage.nbytes
-    return TorchFile(file, tree, storages)
+    return TorchFile(file, tree, storages, [storage.record for storage in storages])
 
 
 def _big_endian(file: SourceFile) -> CkptError:

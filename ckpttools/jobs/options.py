@@ -28,6 +28,7 @@ class WriteOptions(TypedDict, total=False):
     overwrite: bool
     dry_run: bool
     allow_non_finite: bool
+    distributed: bool
     config_from: StrPath | None
     eos_token: str | None
     revision: str | None
@@ -45,6 +46,7 @@ class OutputSettings:
     overwrite: bool
     dry_run: bool
     allow_non_finite: bool
+    distributed: bool
     config_from: StrPath | None
     eos_token: str | None
     hub: HubOptions
@@ -80,6 +82,7 @@ def check_options(options: WriteOptions) -> OutputSettings:
         overwrite=options.get("overwrite", False),
         dry_run=options.get("dry_run", False),
         allow_non_finite=options.get("allow_non_finite", False),
+        distributed=options.get("distributed", False),
         config_from=options.get("config_from"),
         eos_token=options.get("eos_token"),
         hub=HubOptions(options.get("revision"), options.get("cache_dir"), options.get("token")),

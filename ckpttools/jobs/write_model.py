@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ckpttools.errors import NotFoundError, UnsupportedError, UsageError
+from ckpttools.jobs.commit import Commit, write_plan
 from ckpttools.jobs.options import OutputSettings
 from ckpttools.layouts.checkpoint import Checkpoint
 from ckpttools.layouts.destination import FolderChanges, plan_folder_changes, require_free_file
@@ -14,11 +16,10 @@ from ckpttools.layouts.model_folder import ADAPTER_FILES, MODEL_FILES
 from ckpttools.layouts.model_plan import ModelPlan, plan_weights
 from ckpttools.layouts.side_files import ADAPTER_CONFIG, CONFIG, SideFiles, read_config_source, read_side_files
 from ckpttools.layouts.tokenizer import set_eos_token
-from ckpttools.storage.sink import write_synced
 from ckpttools.storage.source import RetryLog
-from ckpttools.storage.staging import clear_stale_staging, require_space, staged
+from ckpttools.storage.staging import clear_stale_staging, require_space
+from ckpttools.storage.team import joined
 from ckpttools.tensors.lazy import TensorMap, cast_floats
-from ckpttools.tensors.writer import write_files
 from ckpttools.wording import listed
 
 _QUANTISATION_ENDINGS = (".absmax", ".qweight", ".SCB", "weight_scale", "weight_scale_inv")
@@ -61,32 +62,42 @@ def gather_side_files(checkpoint: Checkpoint, output: Path, settings: OutputSett
 
 
 def write_model(
-    model: Checkpoint, side_files: SideFiles, output: Path, settings: OutputSettings, retries: RetryLog
+    model: Checkpoint,
+    side_files: SideFiles,
+    output: Path,
+    settings: OutputSettings,
+    retries: RetryLog,
+    *,
+    before_commit: Callable[[Path], None] | None = None,
 ) -> WriteResult:
-    """Write `model.tensors`, as an adapter if that is its kind. Its notes and warnings pass into the result."""
+    """Write `model.tensors`, as an adapter if that is its kind. Its notes and warnings pass into the result.
+
+    `before_commit` is given the staged folder; if it raises, there is no output.
+    """
     if not model.tensors:
         raise NotFoundError("no_weights", f"{model.path} has no tensors to write.", "Check the path.", model.path)
-    warnings = [*model.all_warnings, *([] if settings.dry_run else clear_stale_staging(output))]
-    tensors = _in_output_dtype(model, settings)
-    sources = [*model.files, *side_files.origins.values()]
-    safetensors = settings.is_safetensors(output)
-    if settings.is_one_file(output):
-        require_free_file(output, sources, overwrite=settings.overwrite)
-        plan, changes = plan_weights(tensors, output.name, None, safetensors=safetensors), FolderChanges()
-    else:
-        is_adapter = model.kind == "adapter"
-        config, small_files = _settle_side_files(side_files, tensors, output, settings, is_adapter, warnings)
-        tensors = without_tied_head(config, tensors) if safetensors else tensors
-        families = ADAPTER_FILES if is_adapter else MODEL_FILES
-        # PEFT reads no index.
-        limit = None if is_adapter else settings.max_shard_bytes
-        plan = plan_weights(tensors, families[0 if safetensors else 1], limit, safetensors=safetensors)
-        small_files |= plan.small_files
-        changes = plan_folder_changes(output, families, small_files, sources, overwrite=settings.overwrite)
-        plan = replace(plan, small_files=changes.small_files)
-    require_space(output, sum(plan.sizes.values()))
-    if not settings.dry_run and (non_finite := _write(plan, output, changes, settings, model.buffers)):
-        warnings.append(f"NaN or infinite values were written in {listed(non_finite)}.")
+    with joined(distributed=settings.distributed) as team:
+        clears_up = team.rank == 0 and not settings.dry_run
+        warnings = model.all_warnings + team.exchange(clear_stale_staging(output) if clears_up else [])[0]
+        tensors, plan, changes = _plan(model, side_files, output, settings, warnings)
+        if team.rank == 0:
+            require_space(output, sum(plan.sizes.values()))
+        commit = Commit(
+            output,
+            is_one_file=settings.is_one_file(output),
+            replacing=changes.replacing,
+            allow_non_finite=settings.allow_non_finite,
+            may_be_infinite=model.buffers,  # Attention masks are kept that way.
+            progress=settings.progress,
+            before_commit=before_commit,
+        )
+        if settings.dry_run:
+            team.exchange(None)
+        elif non_finite := write_plan(plan, commit, team):
+            warnings.append(f"NaN or infinite values were written in {listed(non_finite)}.")
+    if len(plan.weights) < team.size:
+        idle = team.size - len(plan.weights)
+        warnings.append(f"{idle} of {team.size} ranks had no file to write. A smaller `--max-shard-size` uses them.")
     dtype = main_dtype(tensors)
     return WriteResult(
         output,
@@ -99,6 +110,27 @@ def write_model(
         model.notes,
         warnings + changes.warnings + retries.warnings(),
     )
+
+
+def _plan(
+    model: Checkpoint, side_files: SideFiles, output: Path, settings: OutputSettings, warnings: list[str]
+) -> tuple[TensorMap, ModelPlan, FolderChanges]:
+    tensors = _in_output_dtype(model, settings)
+    sources = [*model.files, *side_files.origins.values()]
+    safetensors = settings.is_safetensors(output)
+    if settings.is_one_file(output):
+        require_free_file(output, sources, overwrite=settings.overwrite)
+        return tensors, plan_weights(tensors, output.name, None, safetensors=safetensors), FolderChanges()
+    is_adapter = model.kind == "adapter"
+    config, small_files = _settle_side_files(side_files, tensors, output, settings, is_adapter, warnings)
+    tensors = without_tied_head(config, tensors) if safetensors else tensors
+    families = ADAPTER_FILES if is_adapter else MODEL_FILES
+    # PEFT reads no index.
+    limit = None if is_adapter else settings.max_shard_bytes
+    plan = plan_weights(tensors, families[0 if safetensors else 1], limit, safetensors=safetensors)
+    small_files |= plan.small_files
+    changes = plan_folder_changes(output, families, small_files, sources, overwrite=settings.overwrite)
+    return tensors, replace(plan, small_files=changes.small_files), changes
 
 
 def _in_output_dtype(model: Checkpoint, settings: OutputSettings) -> TensorMap:
@@ -136,23 +168,3 @@ def _settle_side_files(
         warnings += fit_to_weights(config, tensors)
         files.set_json(CONFIG, config)
     return config, {name: data for name, data in files.contents.items() if name not in kept}
-
-
-def _write(
-    plan: ModelPlan, output: Path, changes: FolderChanges, settings: OutputSettings, buffers: frozenset[str]
-) -> list[str]:
-    with staged(output) as staging:
-        non_finite = write_files(
-            {staging.folder / name: file for name, file in plan.weights.items()},
-            allow_non_finite=settings.allow_non_finite,
-            may_be_infinite=buffers,  # Attention masks are kept that way.
-            progress=settings.progress,
-        )
-        for name, data in plan.small_files.items():
-            (staging.folder / name).parent.mkdir(exist_ok=True)
-            write_synced(staging.folder / name, data)
-        if settings.is_one_file(output):
-            staging.commit_file(output.name)
-        else:
-            staging.commit_folder(changes.replacing)
-    return non_finite

@@ -30,6 +30,15 @@ def require_free_file(output: Path, sources: Iterable[Path], *, overwrite: bool)
         _require_replaceable([output], _identities(sources), overwrite)
 
 
+def require_new_output(output: Path, source: Path, *, is_folder: bool) -> None:
+    """For a copy of a whole checkpoint, which replaces nothing and would be its own input if it lay inside."""
+    if output.resolve().is_relative_to(source.resolve()):
+        message = f"{output} is {source} or lies inside it, and the source is never changed."
+        raise OutputError("output_is_source", message, "Choose an output beside it.", output)
+    if os.path.lexists(output) and not (is_folder and output.is_dir() and not list_folder(output)):
+        raise OutputError("output_exists", f"{output} already exists.", "Choose a new output.", output)
+
+
 def plan_folder_changes(
     output: Path, families: Collection[str], small_files: dict[str, bytes], sources: Iterable[Path], *, overwrite: bool
 ) -> FolderChanges:

@@ -33,11 +33,13 @@ def plan_weights(tensors: TensorMap, file_name: str, max_shard_bytes: int | None
     stem, suffix = os.path.splitext(file_name)
     by_name = {f"{stem}-{number:05d}-of-{len(shards):05d}{suffix}": s for number, s in enumerate(shards, 1)}
     weights = {name: plan_file(shard) for name, shard in by_name.items()}
-    index = {
-        "metadata": {"total_size": sum(p.tensor.nbytes for plan in weights.values() for p in plan.placements)},
-        "weight_map": dict(sorted((tensor, name) for name, shard in by_name.items() for tensor in shard)),
-    }
-    return ModelPlan(weights, {file_name + INDEX_SUFFIX: json_bytes(index)})
+    weight_map = {tensor: name for name, shard in by_name.items() for tensor in shard}
+    total = sum(placement.tensor.nbytes for plan in weights.values() for placement in plan.placements)
+    return ModelPlan(weights, {file_name + INDEX_SUFFIX: index_bytes(weight_map, total)})
+
+
+def index_bytes(weight_map: dict[str, str], tensor_bytes: int) -> bytes:
+    return json_bytes({"metadata": {"total_size": tensor_bytes}, "weight_map": dict(sorted(weight_map.items()))})
 
 
 def split_into_shards(tensors: TensorMap, max_bytes: int | None, *, share_tied: bool) -> list[TensorMap]:

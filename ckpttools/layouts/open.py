@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ckpttools.errors import NotFoundError, UsageError
 from ckpttools.layouts.checkpoint import Checkpoint
+from ckpttools.layouts.dcp import model_dcp_folder, read_dcp
 from ckpttools.layouts.model_folder import (
     ADAPTER_FILES,
     INDEX_SUFFIX,
@@ -36,11 +37,14 @@ def model_files_to_fetch(names: Sequence[str]) -> list[str]:
 def open_checkpoint(
     source: StrPath, hub: HubOptions, *, tag: str | None = None, key: str | None = None, trust_shards: bool = False
 ) -> Checkpoint:
-    """ZeRO shards win over a half-precision model file beside them; name that file to read it instead."""
+    """Shards win over a half-precision model file beside them; name that file to read it instead."""
     path = locate(source, model_files_to_fetch, hub)
     if not path.is_dir():
         _refuse_option("--tag", tag, path)
         return read_index(path) if path.name.endswith(INDEX_SUFFIX) else read_single_file(path, key)
+    if (dcp := model_dcp_folder(path)) is not None:
+        _refuse_option("--tag", tag, path)
+        return read_dcp(dcp, key)
     _refuse_option("--key", key, path)
     names = [child.name for child in list_folder(path)]
     has_weights = bool(weight_files(names, MODEL_FILES + ADAPTER_FILES))
@@ -52,7 +56,9 @@ def open_checkpoint(
         return read_model_folder(path)
     inside = [name for name in names if name.endswith(_WEIGHT_SUFFIXES) or name.startswith("checkpoint")]
     fix = f"Name one of its entries: {listed(inside, 10)}." if inside else "Check the path."
-    raise NotFoundError("no_weights", f"{path} is neither a model folder nor a DeepSpeed checkpoint.", fix, path)
+    raise NotFoundError(
+        "no_weights", f"{path} is not a model folder, a DeepSpeed checkpoint or an FSDP checkpoint.", fix, path
+    )
 
 
 def _refuse_option(flag: str, value: str | None, path: Path) -> None:

@@ -100,7 +100,7 @@ class ReadLedger:
 
     def read_into(self, record: Record, start: int, out: memoryview) -> None:
         record.read_into(start, out)
-        self.files.add(record.file)
+        self.files.add(record.file.whole)
         if record.crc is not None and not record.verified:
             self.add(record, start, start + len(out), crc32(out))
 
@@ -112,12 +112,6 @@ class ReadLedger:
             if (pieces := self.sums.get(record)) is None:
                 pieces = self.sums[record] = PiecewiseCrc()
             pieces.add(start, end, crc)
-
-    def include(self, record: Record) -> None:
-        """Have `record` checked although nothing has read it."""
-        self.files.add(record.file)
-        if record.crc is not None and not record.verified:
-            self.sums.setdefault(record, PiecewiseCrc())
 
     def gaps(self) -> Iterator[tuple[Record, int, int]]:
         """What is still unread of the records touched so far, as (record, start, nbytes) in small steps."""

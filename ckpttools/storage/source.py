@@ -98,6 +98,8 @@ _pool = _IdleDescriptors()
 class SourceFile:
     """An input file as it was when first opened. Safe to read from many threads; needs no closing."""
 
+    start = 0
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._log = _current_log.get()
@@ -108,6 +110,10 @@ class SourceFile:
             raise NotFoundError("not_a_file", f"{path} is not a regular file.", "Give the path of a file.", path)
         self.size = status.st_size
         self._version = (status.st_size, status.st_mtime_ns)
+
+    @property
+    def whole(self) -> SourceFile:
+        return self
 
     def read(self, offset: int, nbytes: int) -> bytearray:
         self.require_range(offset, nbytes)
@@ -196,6 +202,27 @@ class SourceFile:
         if self._log is not None and error.errno is not None:
             self._log.note(self.path, error.errno)
         time.sleep(_PAUSES_SECONDS[failures])
+
+
+class FileSection(SourceFile):
+    """A byte range of a file, read as if it were a file."""
+
+    def __init__(self, whole: SourceFile, start: int, nbytes: int) -> None:
+        self.path = whole.path
+        self.size = nbytes
+        self.start = start
+        self._whole = whole
+
+    @property
+    def whole(self) -> SourceFile:
+        return self._whole
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self.require_range(offset, len(out))
+        self._whole.read_into(self.start + offset, out)
+
+    def require_unchanged(self) -> None:
+        self._whole.require_unchanged()
 
 
 def unreadable(path: Path, error: OSError) -> CkptError:

@@ -59,25 +59,36 @@ def staged(destination: Path) -> Iterator[Staging]:
     """Leaving the block without a commit leaves nothing behind. Failed writes become `OutputError`."""
     destination = _resolved(destination)
     new_parents = [parent for parent in destination.parents if not os.path.lexists(parent)]
+    root = None
     try:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        root = Path(tempfile.mkdtemp(prefix=_prefix(destination), dir=_staging_parent(destination)))
-        with open(root / "lock", "w") as lock:
-            with suppress(OSError):
-                fcntl.flock(lock, fcntl.LOCK_EX)
-            try:
-                staging = Staging(root, destination)
-                staging.folder.mkdir()
-                yield staging
-            finally:
-                _settle(root, destination)
-        shutil.rmtree(root, ignore_errors=True)
-    except OSError as error:
-        raise _write_failed(destination, error) from error
+        with write_failures_explained(destination):
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            root = Path(tempfile.mkdtemp(prefix=_prefix(destination), dir=_staging_parent(destination)))
+            with open(root / "lock", "w") as lock:
+                with suppress(OSError):
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                try:
+                    staging = Staging(root, destination)
+                    staging.folder.mkdir()
+                    yield staging
+                finally:
+                    _settle(root, destination)
     finally:
+        # NFS keeps the folder for as long as its lock is open.
+        if root is not None:
+            with suppress(OSError):
+                root.rmdir()
         for parent in new_parents:
             with suppress(OSError):
                 parent.rmdir()
+
+
+@contextmanager
+def write_failures_explained(destination: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise _write_failed(destination, error) from error
 
 
 def clear_stale_staging(destination: Path) -> list[str]:

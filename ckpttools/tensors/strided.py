@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from ckpttools.tensors.dtypes import Array
-from ckpttools.tensors.lazy import LazyTensor, Shape, Workspace
+from ckpttools.tensors.dtypes import Array, DType
+from ckpttools.tensors.lazy import InMemory, LazyTensor, Shape, Workspace
 
 _LONGEST_SPAN_BYTES = 1 << 21
 # Reading through a gap this short costs less than a separate read for each run.
@@ -44,6 +45,10 @@ def boxes(shape: Shape, start: int, count: int) -> Iterator[tuple[Shape, Shape]]
             yield (index, *[0] * (len(shape) - 1)), (taken // row, *shape[1:])
         start += taken
         count -= taken
+
+
+def zeros(dtype: DType, count: int) -> LazyTensor:
+    return Strided(InMemory(np.zeros(1, dtype.carrier), dtype), 0, (count,), (0,))
 
 
 class Strided(LazyTensor):

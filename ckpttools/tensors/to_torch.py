@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
-from types import ModuleType
-from typing import TYPE_CHECKING
+import ctypes
+from typing import TYPE_CHECKING, Any
 
-from ckpttools.errors import CkptError
+import numpy as np
+
+from ckpttools.optional import require_package
 from ckpttools.tensors.dtypes import Array, DType
 from ckpttools.tensors.lazy import LazyTensor
 
@@ -14,20 +15,13 @@ if TYPE_CHECKING:
     import torch
 
 
-def require_package(name: str, purpose: str) -> ModuleType:
-    """Import an optional dependency, or say how to install it."""
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        message = f"{purpose} needs {name}, which cannot be imported: {error}."
-        raise CkptError("missing_package", message, f"Install it with `pip install {name}`.") from error
-
-
 def empty_like(tensor: LazyTensor) -> tuple[torch.Tensor, Array]:
-    """A new CPU tensor, and a flat array over its memory for `read_into` to fill."""
+    """A new CPU tensor, and a flat array over its memory for `read_into` to fill while the tensor is alive."""
     torch = require_package("torch", "Returning tensors")
     result = torch.empty(tensor.shape, dtype=torch_dtype(tensor.dtype), device="cpu")
-    return result, result.reshape(-1).view(torch.uint8).numpy().view(tensor.dtype.carrier)
+    # Not `.numpy()`, which would mark the storage as one that can never be resized.
+    memory: Any = (ctypes.c_char * tensor.nbytes).from_address(result.data_ptr()) if tensor.nbytes else bytearray()
+    return result, np.frombuffer(memory, tensor.dtype.carrier)
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:

@@ -13,11 +13,12 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from ckpttools.errors import CkptError, DamagedError
-from ckpttools.storage.records import PiecewiseCrc, ReadLedger
+from ckpttools.storage.records import PiecewiseCrc, ReadLedger, Record
 from ckpttools.storage.sink import SinkFile
+from ckpttools.storage.source import SourceFile
 from ckpttools.tensors import stream
-from ckpttools.tensors.dtypes import Array, all_finite, to_float32
-from ckpttools.tensors.lazy import Cast, LazyTensor, Workspace
+from ckpttools.tensors.dtypes import UINT8, Array, all_finite, to_float32
+from ckpttools.tensors.lazy import Cast, LazyTensor, Stored, Workspace
 from ckpttools.tensors.stream import Progress
 
 # Checks follow each read of this size, while it is still in the core's cache.
@@ -46,6 +47,11 @@ class FilePlan:
     frames: Callable[[Sequence[int]], Iterable[tuple[int, bytes]]]
     """The (offset, bytes) around the tensors, given the CRC of each placement if `needs_crcs`."""
     needs_crcs: bool = False
+
+
+def plan_copy(file: SourceFile) -> FilePlan:
+    whole = Stored(Record(file, file.path.name, 0, file.size), UINT8, (file.size,))
+    return FilePlan(file.size, [Placement(file.path.name, whole, 0)], lambda _: ())
 
 
 def write_files(

@@ -43,8 +43,10 @@ class TagFiles:
     folder: Path
     everything: list[Path]
     mp_ranks: dict[int, RankFiles] = field(default_factory=dict)
-    experts: list[Path] = field(default_factory=list)
-    layers: list[Path] = field(default_factory=list)
+    experts: dict[tuple[int | None, int], Path] = field(default_factory=dict)
+    """By MoE layer and expert."""
+    layers: dict[tuple[int, int], Path] = field(default_factory=dict)
+    """By pipeline layer and tensor-parallel rank."""
 
     def of_mp_rank(self, mp_rank: int) -> RankFiles:
         return self.mp_ranks.setdefault(mp_rank, RankFiles(self.folder, mp_rank))
@@ -80,8 +82,8 @@ def list_tag(folder: Path) -> TagFiles:
                     "Move the files of the older save (see `ls -lt`) to another folder.",
                     path,
                 )
-        elif _EXPERT.fullmatch(path.name):
-            files.experts.append(path)
-        elif _LAYER.fullmatch(path.name):
-            files.layers.append(path)
+        elif match := _EXPERT.fullmatch(path.name):
+            files.experts[int(match[1]) if match[1] else None, int(match[2])] = path
+        elif match := _LAYER.fullmatch(path.name):
+            files.layers[int(match[1]), int(match[2] or 0)] = path
     return files

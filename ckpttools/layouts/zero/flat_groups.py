@@ -62,8 +62,8 @@ class FlatGroup:
                 while path not in found and index < len(ends) and (slot := self.slots[index]).offset < last:
                     begin, end = max(first, slot.offset) - slot.offset, min(last, slot.end) - slot.offset
                     copy = module.get(slot.name)
-                    if copy is not None and not _rounds_to(masters[slot.name], copy, begin, end - begin):
-                        _rounds_to(masters[slot.name], copy, begin, end - begin, ledger)
+                    if copy is not None and not rounds_to(masters[slot.name], copy, begin, end - begin):
+                        rounds_to(masters[slot.name], copy, begin, end - begin, ledger)
                         found[path] = slot.name
                     index += 1
             start += piece.numel
@@ -91,28 +91,34 @@ def flat_groups(model: ModelStates, shards: Sequence[OptimizerShard], layout: Op
         message = f"{model.path} lists {len(shapes)} parameter groups, but {shards[0].path.name} has {len(vectors)}."
         raise MismatchError("stale_shard", message, "Copy the right file into place.", model.path)
     return [
-        group_from_shapes(pieces, shapes_of(shapes[index], model.path), _paddings(layout, index), model.path)
+        group_from_shapes(pieces, shapes_of(shapes[index], model.path), paddings_of(layout, index), model.path)
         for index, pieces in enumerate(vectors)
     ]
 
 
-def _paddings(layout: OptimizerLayout, group: int) -> Any:
+def paddings_of(layout: OptimizerLayout, group: int) -> Any:
     paddings = layout.alignment_paddings
     return paddings[group] if isinstance(paddings, list) and group < len(paddings) else None
 
 
-def group_from_shapes(pieces: Pieces, shapes: Shapes, paddings: Any, model_path: Path) -> FlatGroup:
+def slots_from_shapes(shapes: Shapes, paddings: Any, model_path: Path) -> list[Slot]:
     """`paddings` gives the elements that follow each parameter under `parameter_alignment`."""
     paddings = paddings or [0] * len(shapes)
     if not isinstance(paddings, list) or len(paddings) != len(shapes) or any(type(p) is not int for p in paddings):
-        raise damaged(pieces[0][0], f"has alignment paddings that do not fit the parameters of {model_path.name}")
-    slots, needed = [], 0
+        raise damaged(model_path, "lists other parameters than the alignment paddings in the optimizer files")
+    slots, offset = [], 0
     for (name, shape), padding in zip(shapes.items(), paddings, strict=True):
-        slots.append(Slot(name, needed, shape))
-        needed = slots[-1].end + padding
+        slots.append(Slot(name, offset, shape))
+        offset = slots[-1].end + padding
+    return slots
+
+
+def group_from_shapes(pieces: Pieces, shapes: Shapes, paddings: Any, model_path: Path) -> FlatGroup:
+    slots = slots_from_shapes(shapes, paddings, model_path)
+    needed = slots[-1].end if slots else 0
     lengths = [piece.numel for _, piece in pieces]
     # Releases differ in how much of the end padding they save.
-    if not (slots[-1].end if slots else 0) <= sum(lengths) < needed + 2 * len(pieces):
+    if not needed <= sum(lengths) < needed + 2 * len(pieces):
         share = -(-needed // len(pieces))
         culprit = max(pieces, key=lambda item: abs(item[1].numel - share))[0]
         raise MismatchError(
@@ -176,7 +182,7 @@ def _samples(start: int, length: int, count: int) -> Iterator[tuple[int, int]]:
         yield first, first + _SAMPLE_ELEMENTS
 
 
-def _rounds_to(master: LazyTensor, copy: LazyTensor, start: int, count: int, ledger: ReadLedger | None = None) -> bool:
+def rounds_to(master: LazyTensor, copy: LazyTensor, start: int, count: int, ledger: ReadLedger | None = None) -> bool:
     if master.shape != copy.shape or not copy.dtype.is_float:
         return False
     rounded, saved = (peek(cast(t, FLOAT32), start, count, ledger) for t in (cast(master, copy.dtype), copy))

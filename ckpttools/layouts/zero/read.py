@@ -3,48 +3,38 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
 
-from ckpttools.errors import NotFoundError, UnsupportedError
+from ckpttools.formats.tree import mapping_of
 from ckpttools.layouts.checkpoint import Checkpoint
-from ckpttools.layouts.zero.files import RankFiles, TagFiles, list_tag
-from ckpttools.layouts.zero.flat_groups import flat_groups, require_agreement
+from ckpttools.layouts.zero.consolidate import Reading, consolidate, first_model_file
+from ckpttools.layouts.zero.experts import merge_experts
+from ckpttools.layouts.zero.files import TagFiles, list_tag
 from ckpttools.layouts.zero.locate import Located
-from ckpttools.layouts.zero.ranks import read_ranks, require_one_save
-from ckpttools.layouts.zero.stage0 import stage0_masters
-from ckpttools.layouts.zero.stage3 import frozen_parameters, stage3_masters
-from ckpttools.layouts.zero.state_dict import StateDict, assemble
-from ckpttools.layouts.zero.states import ModelStates, Partitioning, read_model_states
-from ckpttools.tensors.lazy import TensorMap
+from ckpttools.layouts.zero.pipeline import merge_stages
+from ckpttools.layouts.zero.ranks import require_one_save
+from ckpttools.layouts.zero.state_dict import StateDict
+from ckpttools.layouts.zero.states import ModelStates
+from ckpttools.layouts.zero.tensor_parallel import merge_slices, unrecorded_split
 from ckpttools.wording import counted, listed
-
-
-@dataclass(frozen=True)
-class _Consolidated:
-    state: StateDict
-    stage: int
-    world_size: int
-    has_crcs: bool
 
 
 def read_zero(located: Located, *, exclude_frozen: bool = False, trust_shards: bool = False) -> Checkpoint:
     """Reads metadata, and unless `trust_shards`, enough samples to show that the shards are from one save."""
     files = list_tag(located.tag_folder)
-    model = _first_model_file(files.of_mp_rank(0))
-    _refuse_parallel(files, model)
-    warnings: list[str] = []
-    result = _consolidate(files.of_mp_rank(0), model, warnings, exclude_frozen, trust_shards)
-    state = result.state
+    models = model_files(files, trust_shards=trust_shards)
+    model, reading = models[0], Reading(exclude_frozen, trust_shards)
+    parallelism, state = _merge(files, models, reading)
     tensors = {name: t for name, t in state.tensors.items() if not (exclude_frozen and name in state.frozen)}
-    if exclude_frozen and not state.frozen and (model.buffer_names is None or not result.stage):
-        warnings.append("This checkpoint does not mark frozen parameters, so none were excluded.")
-    if not result.has_crcs:
-        warnings.append("These files hold no checksums, so damage inside a tensor would go unnoticed.")
+    if exclude_frozen and not state.frozen and (model.buffer_names is None or not reading.stage):
+        reading.warnings.append("This checkpoint does not mark frozen parameters, so none were excluded.")
+    if not reading.has_crcs:
+        reading.warnings.append("These files hold no checksums, so damage inside a tensor would go unnoticed.")
     details: dict[str, object] = {
         "tag": located.tag_folder.resolve().name if located.tag_folder.name in ("", "..") else located.tag_folder.name,
         "step": model.count("global_steps"),
-        "stage": result.stage,
-        "world_size": result.world_size,
+        "stage": reading.stage,
+        "world_size": reading.data_ranks * len(models),
+        "parallelism": parallelism,
         "precision": _precision(model),
         "deepspeed_version": version if isinstance(version := model.entries.get("ds_version"), str) else None,
     }
@@ -58,70 +48,46 @@ def read_zero(located: Located, *, exclude_frozen: bool = False, trust_shards: b
         state.buffers,
         details,
         list(located.notes),
-        warnings,
-        None if exclude_frozen else _absent_frozen_warning(model, result),
+        list(dict.fromkeys(reading.warnings)),
+        None if exclude_frozen else _absent_frozen_warning(model, state, reading.stage),
     )
 
 
-def _first_model_file(files: RankFiles) -> ModelStates:
-    if 0 not in files.model:
-        path = files.model_path(0, stage3=bool(files.model))
-        raise NotFoundError(
-            "missing_rank",
-            f"{path} is missing. It holds the names and shapes of the parameters.",
-            "Copy it from the node that ran rank 0, or use an earlier checkpoint.",
-            path,
-        )
-    return read_model_states(files.model[0])
+def model_files(files: TagFiles, *, trust_shards: bool) -> list[ModelStates]:
+    """The first model file of each model-parallel rank."""
+    first = first_model_file(files.of_mp_rank(0))
+    count = max(first.count("mp_world_size") or 1, max(files.mp_ranks) + 1)
+    models = [first, *(first_model_file(files.of_mp_rank(rank)) for rank in range(1, count))]
+    if not trust_shards:
+        require_one_save({model.path: {"step": model.count("global_steps")} for model in models})
+    return models
 
 
-def _refuse_parallel(files: TagFiles, model: ModelStates) -> None:
-    if files.experts or model.entries.get("num_experts") or model.entries.get("ds_autoep_layers"):
-        kind = "an expert-parallel (MoE)"
-    elif files.layers or model.entries["module"] is None:
-        kind = "a pipeline-parallel"
-    elif len(files.mp_ranks) > 1 or (model.count("mp_world_size") or 1) > 1:
-        kind = "a tensor-parallel"
-    else:
-        return
-    message = f"{files.folder} is {kind} checkpoint, which ckpt does not merge."
-    raise UnsupportedError("unsupported", message, "Use DeepSpeed's `ds_to_universal`.", files.folder)
+def has_experts(files: TagFiles, model: ModelStates) -> bool:
+    return bool(files.experts or model.entries.get("num_experts") or model.entries.get("ds_autoep_layers"))
 
 
-def _consolidate(
-    files: RankFiles, model: ModelStates, warnings: list[str], exclude_frozen: bool, trust: bool
-) -> _Consolidated:
-    configured_stage = model.config("zero_optimization", "stage")
-    is_unsharded = model.entries.get("optimizer") is not None or (
-        "ds_config" in model.entries and not configured_stage and not model.entries.get("param_shapes")
-    )
-    if is_unsharded and not files.optimizer:
-        state = assemble(model, stage0_masters(model, warnings, trust=trust), None, warnings)
-        return _Consolidated(state, 0, model.count("dp_world_size") or 1, model.has_crcs)
-    shards, layout = read_ranks(files, model)
-    if not trust:
-        require_one_save({shard.path: shard.progress for shard in shards})
-    frozen: TensorMap | None = None
-    if shards[0].partitioning is Partitioning.BY_PARAMETER:
-        masters = stage3_masters(model, shards, layout)
-        frozen = {} if exclude_frozen else frozen_parameters(model, files, len(shards), warnings, trust=trust)
-    else:
-        groups = flat_groups(model, shards, layout)
-        if not trust:
-            require_agreement(groups, model.module, model.path)
-        masters = {name: tensor for group in groups for name, tensor in group.tensors().items()}
-    stage = layout.stage or (configured_stage if type(configured_stage) is int else 0)
-    has_crcs = model.has_crcs and all(shard.has_crcs for shard in shards)
-    return _Consolidated(assemble(model, masters, frozen, warnings), stage, len(shards), has_crcs)
+def _merge(files: TagFiles, models: list[ModelStates], reading: Reading) -> tuple[str | None, StateDict]:
+    model = models[0]
+    if has_experts(files, model):
+        return "expert", merge_experts(files, model, reading)
+    if files.layers or model.entries["module"] is None:
+        degrees = mapping_of(model.entries.get("checkpoint_parallel_dimensions"))
+        if degrees.get("tp_degree", 1) != 1 or any(part for _, part in files.layers):
+            raise unrecorded_split(files, "its pipeline layers are saved in slices, with no axis given")
+        return "pipeline", merge_stages(files, models, reading)
+    if len(models) > 1:
+        return "tensor", merge_slices(files, models, reading)
+    return None, consolidate(files.of_mp_rank(0), model, reading)
 
 
-def _absent_frozen_warning(model: ModelStates, result: _Consolidated) -> str | None:
-    if lost := result.state.lost:
+def _absent_frozen_warning(model: ModelStates, state: StateDict, stage: int) -> str | None:
+    if state.lost:
         return (
-            f"No file holds the values of {counted(len(lost), 'untrained parameter')}, so the output lacks "
-            f"{listed(lost, 20)}. Take them from the model that the training started from."
+            f"No file holds the values of {counted(len(state.lost), 'untrained parameter')}, so the output lacks "
+            f"{listed(state.lost, 20)}. Take them from the model that the training started from."
         )
-    if result.stage >= 2 and model.entries.get("frozen_param_shapes", {}) is None:
+    if stage >= 2 and model.entries.get("frozen_param_shapes", {}) is None:
         return (
             "The checkpoint was saved with exclude_frozen_parameters. "
             "Any frozen weights must come from the model that the training started from."
@@ -130,7 +96,7 @@ def _absent_frozen_warning(model: ModelStates, result: _Consolidated) -> str | N
 
 
 def _precision(model: ModelStates) -> str | None:
-    if model.is_bf16 or model.config("fp16", "enabled") is True:
+    if model.is_half_precision:
         return "bfloat16" if model.is_bf16 else "float16"
     dtypes = Counter(tensor.dtype.name for tensor in model.module.values() if tensor.dtype.is_float)
     return dtypes.most_common(1)[0][0] if dtypes else None

@@ -54,6 +54,10 @@ class ModelStates:
         return True in (self.config("bf16", "enabled"), self.config("bfloat16", "enabled"))
 
     @property
+    def is_half_precision(self) -> bool:
+        return self.is_bf16 or self.config("fp16", "enabled") is True
+
+    @property
     def buffer_names(self) -> set[str] | None:
         names = self.entries.get("buffer_names")
         return {name for name in names if isinstance(name, str)} if isinstance(names, list) else None
@@ -91,16 +95,20 @@ class OptimizerLayout:
 
 
 def read_model_states(path: Path) -> ModelStates:
-    saved = _read_shard(path)
-    entries = mapping_of(saved.tree)
+    saved = read_shard(path)
+    return model_states_in(saved.tree, path, has_crcs=saved.has_crcs)
+
+
+def model_states_in(tree: Any, path: Path, *, has_crcs: bool) -> ModelStates:
+    entries = mapping_of(tree)
     if "module" not in entries:
         raise damaged(path, "is not a DeepSpeed model file: it has no `module`")
     flattened = flatten(entries["module"], path)
-    return ModelStates(path, entries, flattened.require_readable(path), flattened.others, saved.has_crcs)
+    return ModelStates(path, entries, flattened.require_readable(path), flattened.others, has_crcs)
 
 
 def read_optimizer_shard(path: Path) -> tuple[OptimizerShard, OptimizerLayout]:
-    saved = _read_shard(path)
+    saved = read_shard(path)
     top = mapping_of(saved.tree)
     state = mapping_of(top.get("optimizer_state_dict"))
     partitioning = next((kind for kind in Partitioning if kind.value in state), None)
@@ -150,7 +158,7 @@ def scalar(value: object) -> float | None:
     return value if isinstance(value, int | float) else None
 
 
-def _read_shard(path: Path) -> TorchFile:
+def read_shard(path: Path) -> TorchFile:
     saved = read_torch_file(path)
     # Nothing else in a shard says which rank it is from.
     original = ranks_in_name(f"{saved.saved_as}.pt")

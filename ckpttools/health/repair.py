@@ -1,0 +1,135 @@
+"""Planning the mended copy of a file, a model folder or a checkpoint."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+
+from ckpttools.adapters.from_training import extract_adapter
+from ckpttools.errors import CkptError, NotFoundError, StorageError, UsageError
+from ckpttools.health.folder_findings import TENSOR_SUFFIXES
+from ckpttools.health.repair_model import describe_mending, repair_weights, surveyed
+from ckpttools.health.repair_zero import repair_tag
+from ckpttools.health.run import examine_run
+from ckpttools.health.salvage import RepairPlan, outcomes, plan_mended
+from ckpttools.health.saves import find_saves
+from ckpttools.health.survey import survey_file
+from ckpttools.layouts.model_folder import ADAPTER_FILES, MODEL_FILES, weight_files
+from ckpttools.layouts.zero.files import is_shard_name, is_tag_folder
+from ckpttools.layouts.zero.locate import Located, locate_tag, tags_in
+from ckpttools.layouts.zero.read import read_zero
+from ckpttools.storage.source import SourceFile, list_folder
+from ckpttools.tensors.dtypes import BY_NAME, FLOAT32
+from ckpttools.tensors.lazy import TensorMap, cast_floats
+from ckpttools.tensors.writer import plan_copy
+from ckpttools.wording import command, listed
+
+
+def plan_file_repair(path: Path, name: str) -> RepairPlan:
+    survey = survey_file(path)
+    plan = RepairPlan({name: plan_mended(survey, {})}, tensors=outcomes(survey, {}))
+    describe_mending(survey, plan)
+    return plan
+
+
+def plan_folder_repair(folder: Path, tag: str | None) -> tuple[RepairPlan, str | None]:
+    """The plan, and the path within it of a tag folder whose weights should all be there."""
+    plan, names = RepairPlan(), [path.name for path in list_folder(folder)]
+    tag_folder = folder if is_tag_folder(folder) else _choose_tag(folder, tag, plan)
+    _refuse_a_run(folder, tag_folder, names)
+    prefix = "" if tag_folder in (None, folder) else f"{tag_folder and tag_folder.name}/"
+    is_whole = tag_folder is not None and repair_tag(plan, tag_folder, prefix)
+    if prefix:
+        _settle_latest(plan, folder, prefix.removesuffix("/"))
+    for whole_name in MODEL_FILES + ADAPTER_FILES:
+        spare = cache(partial(_weights_from_shards, folder, tag_folder, whole_name in ADAPTER_FILES, plan))
+        repair_weights(plan, folder, whole_name, weight_files(names, [whole_name]), spare)
+    for path in _other_files(folder, tag_folder):
+        name = str(path.relative_to(folder))
+        if name not in plan.small_files:
+            _keep(plan, path, name)
+    return plan, prefix if is_whole else None
+
+
+def _choose_tag(folder: Path, tag: str | None, plan: RepairPlan) -> Path | None:
+    """Of several, the one asked for, else the last good one, else the newest."""
+    tags = tags_in(folder)
+    if not tags or tag is not None:
+        return None if tag is None else locate_tag(folder, tag).tag_folder
+    chosen = folder / tags[-1]
+    if len(tags) > 1:
+        good = examine_run(folder).last_good
+        chosen = good.tag_folder if good and good.tag_folder and good.tag_folder.parent == folder else chosen
+        others = listed(other for other in reversed(tags) if other != chosen.name)
+        which = "the last good tag" if good else "the newest tag"
+        plan.actions.append(f"Copied {chosen.name} alone, {which}. `--tag` chooses another: {others}.")
+    return chosen
+
+
+def _refuse_a_run(folder: Path, tag_folder: Path | None, names: list[str]) -> None:
+    if tag_folder is not None or weight_files(names, MODEL_FILES + ADAPTER_FILES):
+        return
+    if saves := [save for save in find_saves(folder) if save.path != folder]:
+        example = command("ckpt", "repair", saves[-1].path, "--output", "repaired")
+        raise UsageError(f"{folder} is a run of {len(saves)} checkpoints.", f"Repair one of them: {example}.")
+    if not any(name.endswith(TENSOR_SUFFIXES) for name in names):
+        raise NotFoundError("no_weights", f"{folder} holds no weights.", "Check the path.", folder)
+
+
+def _settle_latest(plan: RepairPlan, folder: Path, tag: str) -> None:
+    plan.small_files["latest"] = os.fsencode(tag)
+    with suppress(CkptError):
+        if SourceFile(folder / "latest").head(4096).strip() == plan.small_files["latest"]:
+            return
+    plan.actions.append(f"Wrote {tag} into `latest`.")
+
+
+def _weights_from_shards(folder: Path, tag_folder: Path | None, is_adapter: bool, plan: RepairPlan) -> TensorMap:
+    if tag_folder is None:
+        return {}
+    try:
+        checkpoint = read_zero(Located(tag_folder, folder))
+        if is_adapter:
+            return extract_adapter(checkpoint, keep_embeddings=False)[0]
+        plan.warnings += checkpoint.all_warnings
+        return cast_floats(checkpoint.tensors, BY_NAME.get(str(checkpoint.details["precision"]), FLOAT32))
+    except StorageError:
+        raise
+    except CkptError as error:
+        plan.warnings.append(f"The ZeRO shards cannot refill the weights: {error.message}")
+        return {}
+
+
+def _other_files(folder: Path, tag_folder: Path | None) -> Iterator[Path]:
+    """All but the weights, the shards, other checkpoints and hidden folders."""
+    elsewhere = {save.path for save in find_saves(folder)} | {folder / tag for tag in tags_in(folder)}
+    waiting = [folder]
+    while waiting:
+        for path in list_folder(parent := waiting.pop()):
+            if path.is_dir():
+                is_ours = path == tag_folder or not (path in elsewhere or path.is_symlink())
+                waiting += [path] if is_ours and not path.name.startswith(".") else []
+            elif parent == tag_folder and is_shard_name(path.name):
+                continue
+            elif parent != folder or not weight_files([path.name], MODEL_FILES + ADAPTER_FILES):
+                yield path
+
+
+def _keep(plan: RepairPlan, path: Path, name: str) -> None:
+    is_training_state = path.name.startswith(("optimizer", "scheduler", "scaler", "rng_state", "random_states"))
+    if not path.is_file():
+        plan.warnings.append(f"{path} is not a file that can be copied, and is left out.")
+    elif not (is_training_state or path.suffix == ".safetensors") or path.suffix not in (*TENSOR_SUFFIXES, ".pkl"):
+        plan.files[name] = plan_copy(SourceFile(path))
+    elif (survey := surveyed(path, plan)) is None:
+        plan.lost_files.append(path)
+    elif survey.lost_names() and is_training_state and not path.name.startswith("optimizer"):
+        # Trainer does without a random state, but fails on half of one.
+        plan.lost_files.append(path)
+    else:
+        describe_mending(survey, plan)
+        plan.files[name] = plan_mended(survey, {})
+        plan.tensors += outcomes(survey, {})

@@ -1,0 +1,169 @@
+"""The state of one file, tensor by tensor. Doctor reports it, and repair acts on it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ckpttools.errors import DamagedError
+from ckpttools.formats.detect import Format, detect_format
+from ckpttools.formats.flatten import flatten
+from ckpttools.formats.safetensors import read_safetensors_header
+from ckpttools.formats.torch_read import TorchFile, read_legacy_layout, read_zip
+from ckpttools.formats.tree import SavedTensor
+from ckpttools.formats.zip_salvage import walk_zip
+from ckpttools.health.scan import Advance, scan
+from ckpttools.health.zeroed import Hole, find_hole
+from ckpttools.storage.records import Record
+from ckpttools.storage.source import SourceFile
+from ckpttools.tensors.dtypes import UINT8
+from ckpttools.tensors.lazy import LazyTensor, Stored, TensorMap
+from ckpttools.tensors.strided import span
+
+_END_OF_ZIP = b"PK\x05\x06"
+
+
+@dataclass
+class Survey:
+    file: SourceFile
+    format: Format
+    tree: Any
+    """For safetensors, the tensors again."""
+    tensors: TensorMap
+    contents: list[Stored]
+    """Every record's data."""
+    metadata: dict[str, str] = field(default_factory=dict)
+    lost_directory: bool = False
+    trailing_bytes: int = 0
+    absent: set[Record] = field(default_factory=set)
+    corrupt: set[Record] = field(default_factory=set)
+    non_finite: set[Record] = field(default_factory=set)
+    holes: dict[LazyTensor, Hole] = field(default_factory=dict)
+    orphans: set[LazyTensor] = field(default_factory=set)
+    """An optimizer fails on half of a parameter's state, but starts afresh on none, so these go too."""
+
+    @property
+    def is_cut(self) -> bool:
+        return bool(self.absent) or any(not self.is_whole(stored.record) for stored in self.contents)
+
+    @property
+    def is_sound(self) -> bool:
+        has_hole = any(hole.is_certain for hole in self.holes.values())
+        return not (self.lost_directory or self.trailing_bytes or self.is_cut or self.corrupt or has_hole)
+
+    def is_whole(self, record: Record) -> bool:
+        return not record.nbytes or record.crc is not None or record.offset + record.nbytes <= self.file.size
+
+    def why_lost(self, tensor: LazyTensor) -> str | None:
+        record, _, end = extent_of(tensor)
+        if not tensor.numel:
+            return None
+        if record in self.absent or (not self.is_whole(record) and record.offset + end > self.file.size):
+            return "cut off"
+        if record in self.corrupt:
+            return "its checksum is wrong"
+        if tensor in self.orphans:
+            return "the rest of its parameter's optimizer state is lost"
+        return "zeroed" if tensor in self.holes and self.holes[tensor].is_certain else None
+
+    def lost_names(self) -> list[str]:
+        return [name for name, tensor in self.tensors.items() if self.why_lost(tensor)]
+
+
+def extent_of(tensor: LazyTensor) -> tuple[Record, int, int]:
+    """The record of a tensor from a file, and the first and last-plus-one byte that the tensor uses of it."""
+    if isinstance(tensor, SavedTensor):
+        first = tensor.offset * tensor.dtype.itemsize
+        return tensor.storage.record, first, first + span(tensor.shape, tensor.strides) * tensor.dtype.itemsize
+    if isinstance(tensor, Stored):
+        return tensor.record, 0, tensor.nbytes
+    raise TypeError(f"{tensor!r} is not from a file")
+
+
+def survey_file(path: Path, *, quick: bool = False, advance: Advance | None = None) -> Survey:
+    """Raises when not even the names of the tensors can be had. With `quick`, no data is read."""
+    file = SourceFile(path)
+    kind = detect_format(file)
+    survey = {"safetensors": _safetensors, "torch-zip": _zip, "torch-legacy": _legacy}[kind](file)
+    if not quick:
+        _read_data(survey, advance)
+    if not survey.is_sound:
+        broken = {owner for name in survey.lost_names() if (owner := _optimizer_entry(name))}
+        survey.orphans = {tensor for name, tensor in survey.tensors.items() if _optimizer_entry(name) in broken}
+    return survey
+
+
+def _optimizer_entry(name: str) -> str | None:
+    match = re.fullmatch(r"((?:.*[._])?state\.\d+)\.\w+", name)
+    return match[1] if match else None
+
+
+def _safetensors(file: SourceFile) -> Survey:
+    saved = read_safetensors_header(file)
+    tensors: TensorMap = dict(saved.tensors)
+    survey = Survey(file, "safetensors", tensors, tensors, list(saved.tensors.values()), saved.metadata)
+    return replace(survey, trailing_bytes=max(0, file.size - saved.end))
+
+
+def _from_torch(saved: TorchFile, kind: Format) -> Survey:
+    in_storages = {storage.record for storage in saved.storages}
+    others = [Stored(record, UINT8, (record.nbytes,)) for record in saved.records if record not in in_storages]
+    tensors = flatten(saved.tree, saved.file.path).tensors
+    return Survey(saved.file, kind, saved.tree, tensors, [*saved.storages, *others])
+
+
+def _zip(file: SourceFile) -> Survey:
+    try:
+        survey = _from_torch(read_zip(file), "torch-zip")
+    except DamagedError:
+        walked = walk_zip(file)
+        return replace(_from_torch(walked.saved, "torch-zip"), lost_directory=True, absent=walked.absent)
+    tail = file.read(max(0, file.size - 70_000), min(file.size, 70_000))
+    end = tail.rfind(_END_OF_ZIP) + 22
+    survey.trailing_bytes = max(0, len(tail) - end - int.from_bytes(tail[end - 2 : end], "little"))
+    return survey
+
+
+def _legacy(file: SourceFile) -> Survey:
+    saved = read_legacy_layout(file)
+    survey = _from_torch(saved, "torch-legacy")
+    for storage in saved.storages:
+        start = storage.record.offset
+        if start <= file.size and int.from_bytes(file.read(start - 8, 8), "little") != storage.numel:
+            survey.corrupt.add(storage.record)
+    return survey
+
+
+def _read_data(survey: Survey, advance: Advance | None) -> None:
+    result = scan((s for s in survey.contents if s.record not in survey.absent and survey.is_whole(s.record)), advance)
+    survey.corrupt |= result.corrupt
+    survey.non_finite = result.non_finite - result.corrupt
+    for name, tensor in survey.tensors.items() if result.zero_runs else ():
+        record, first, end = extent_of(tensor)
+        runs = result.zero_runs.get(record, []) if end - first == tensor.nbytes else []
+        if hole := find_hole(name, tensor, record, first, runs):
+            survey.holes[tensor] = hole
+    # A hole swallows whole tensors between its ends, and they look like any other tensor of zeros.
+    holes = [hole for hole in survey.holes.values() if hole.is_certain]
+    for hole in {_whole_run(survey.file, hole) for hole in holes}:
+        for tensor in survey.tensors.values():
+            record, first, end = extent_of(tensor)
+            if record.offset + first < hole.end - 4 and hole.start + 4 < record.offset + end:
+                survey.holes[tensor] = hole
+
+
+def _whole_run(file: SourceFile, hole: Hole) -> Hole:
+    start, end, step = hole.start, hole.end, 1 << 20
+    while start:
+        before = file.read(max(0, start - step), min(start, step))
+        start -= len(before) - len(kept := before.rstrip(b"\0"))
+        if kept:
+            break
+    while end < file.size:
+        after = file.read(end, min(file.size - end, step))
+        end += len(after) - len(kept := after.lstrip(b"\0"))
+        if kept:
+            break
+    return Hole(start, end, is_certain=True)
