@@ -18,6 +18,7 @@ from ckpttools.tensors.matrices import scaled
 from ckpttools.tensors.stream import same_bits
 from ckpttools.wording import counted
 
+_LAST_FEW = 8
 _SAVE_THEM = "put the embedding and the head in `modules_to_save`, or save with `save_embedding_layers=True`"
 
 
@@ -26,7 +27,21 @@ class Rows:
     base: int
     trained: int
     """As many as the model had in training, as far as the adapter shows."""
-    final: int
+    tokens: int
+    """As many as the tokenizer needs; 0 without one."""
+
+    @property
+    def final(self) -> int:
+        return max(self.trained, self.tokens)
+
+    @property
+    def newest_ids(self) -> range:
+        """Those that the training added. Where they fit into spare rows, the tokenizer's last few."""
+        end = min(self.trained, self.tokens if self.tokens > self.base else self.trained)
+        if end > self.base:
+            return range(self.base, end)
+        end = min(self.trained, self.tokens or self.trained)
+        return range(max(0, end - _LAST_FEW), end)
 
 
 @dataclass
@@ -68,8 +83,8 @@ def merge_vocabulary(contents: Contents, vocabulary: Vocabulary, tokens: int, dr
         raise draft.absent(sides.head.name)
     active = [side for side in sides.all if side.name in starts]
     trained_rows = _trained_rows(active, vocabulary, draft)
-    rows = Rows(vocabulary.rows, trained_rows, max(trained_rows, tokens))
-    _report_sources(active, starts, vocabulary, rows, tokens, draft)
+    rows = Rows(vocabulary.rows, trained_rows, tokens)
+    _report_sources(active, starts, vocabulary, rows, draft)
 
     resized = {start: with_rows(start, rows.trained) if vocabulary.is_resizable else start for start in starts.values()}
     results = {}
@@ -174,13 +189,15 @@ def _trained_rows(sides: list[_Side], vocabulary: Vocabulary, draft: Draft) -> i
 
 
 def _report_sources(
-    sides: list[_Side], starts: dict[str, LazyTensor], vocabulary: Vocabulary, rows: Rows, tokens: int, draft: Draft
+    sides: list[_Side], starts: dict[str, LazyTensor], vocabulary: Vocabulary, rows: Rows, draft: Draft
 ) -> None:
+    tokens = rows.tokens
     if rows.final != vocabulary.rows:
         verb = "grows" if rows.final > vocabulary.rows else "shrinks"
         draft.notes.append(f"The vocabulary {verb} from {vocabulary.rows} to {rows.final} rows.")
     if not vocabulary.is_resizable:
         return
+    # A size that is a multiple of 8 may be padding alone.
     if rows.trained > vocabulary.rows >= tokens > 0 and rows.trained % 8:
         draft.warnings.append(
             f"The adapter has {rows.trained} rows, but the tokenizer has only {tokens} tokens. "

@@ -109,7 +109,7 @@ def _read(path: Path, hub: HubOptions, tag: str | None) -> Checkpoint:
         raise NotFoundError("no_weights", f"{folder} has {ADAPTER_CONFIG} but no {ADAPTER_FILES[0]}.", fix, folder)
     if entry is None or tag is not None:
         checkpoint = open_checkpoint(path, hub, tag=tag)
-        if entry is None and checkpoint.kind == "zero":
+        if entry is None and tag is None and checkpoint.kind == "zero" and not is_tag_folder(folder):
             checkpoint.notes.append("There is no adapter file, so the adapter is read from the ZeRO shards.")
         return checkpoint
     try:

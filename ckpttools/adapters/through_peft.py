@@ -17,7 +17,8 @@ def merge_through_peft(live: Model, draft: Draft, rows: Rows | None, dtype: DTyp
     """Make `draft` the merged model, whose tensors then lie in `scratch`."""
     import torch
 
-    was_tied = _separate_head(live.get_base_model())
+    was_tied = getattr(live.get_base_model().config, "tie_word_embeddings", False)
+    _separate_shared_weights(live.get_base_model())
     model = live.merge_and_unload(safe_merge=True)
     if rows and (head := model.get_output_embeddings()) is not None and was_tied:
         is_tied = torch.equal(head.weight, model.get_input_embeddings().weight)
@@ -35,15 +36,14 @@ def merge_through_peft(live: Model, draft: Draft, rows: Rows | None, dtype: DTyp
     draft.tensors, draft.changes = read_model_folder(scratch, MODEL_FILES).tensors, {}
 
 
-def _separate_head(model: Model) -> bool:
-    """PEFT adds updates in place, so a tied head would receive the embedding's too. Returns whether it was tied."""
+def _separate_shared_weights(model: Model) -> None:
+    """PEFT adds updates in place, so a tied head or a repeated layer would receive another module's too."""
     import torch
 
-    head = model.get_output_embeddings()
-    if head is None:
-        return False
-    while hasattr(head, "base_layer"):
-        head = head.base_layer
-    if isinstance(head, torch.nn.Linear):
-        head.weight = torch.nn.Parameter(head.weight.detach().clone())
-    return bool(getattr(model.config, "tie_word_embeddings", False))
+    embeddings = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+    seen = {module.weight for module in embeddings}
+    for module in (module for module in model.modules() if module not in embeddings):
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if parameter in seen:
+                module.register_parameter(name, torch.nn.Parameter(parameter.detach().clone()))
+            seen.add(parameter)

@@ -36,12 +36,12 @@ class Reference:
     class_name: str
 
 
-def measure_live(live: Model, dtype: DType, first_new_token: int | None) -> Reference:
+def measure_live(live: Model, dtype: DType, new_tokens: range) -> Reference:
     """The logits to match, and how far rounding the weights to `dtype` may move them. This spoils `live`."""
     import torch
 
     model = live.get_base_model()
-    inputs = _inputs(model, first_new_token)
+    inputs = _inputs(model, new_tokens)
     device = _device(model)
     logits = _logits(model, inputs, device)
     _round_weights(model, dtype)
@@ -81,7 +81,7 @@ def _device(model: Model) -> str:
     return "cuda" if torch.cuda.is_available() and torch.cuda.mem_get_info()[0] > 1.25 * nbytes else "cpu"
 
 
-def _inputs(model: Model, first_new_token: int | None) -> dict[str, Tensor]:
+def _inputs(model: Model, new_tokens: range) -> dict[str, Tensor]:
     import torch
 
     config, generator = model.config, torch.Generator().manual_seed(0)
@@ -91,8 +91,8 @@ def _inputs(model: Model, first_new_token: int | None) -> dict[str, Tensor]:
         rows = len(model.get_input_embeddings().weight)
         length = min(_LENGTH, (getattr(config.get_text_config(), "max_position_embeddings", None) or 1 << 20) - 2)
         ids = torch.randint(rows, (_BATCH, length), generator=generator)
-        if first_new_token is not None and first_new_token < rows:
-            ids[:, ::3] = torch.randint(first_new_token, rows, ids[:, ::3].shape, generator=generator)
+        if new_tokens:
+            ids[:, ::3] = torch.randint(new_tokens.start, new_tokens.stop, ids[:, ::3].shape, generator=generator)
         # A placeholder with no picture or sound behind it is an error.
         for name, value in config.to_dict().items():
             if name.startswith(("image_", "video_", "audio_", "vision_")) and "_token_" in name and type(value) is int:

@@ -53,7 +53,7 @@ class LiveMerge:
             self.announce(f"Verifying loads the model twice in turn, which needs {self._memory}.")
         with running_libraries("Running the live adapter", self.draft.adapter.checkpoint.path, _NO_VERIFY):
             live = load_live(self.draft, self.base_config, rows)
-            self._reference = measure_live(live, self.dtype, rows.base if rows else None)
+            self._reference = measure_live(live, self.dtype, rows.newest_ids if rows else range(0))
             del live
         gc.collect()
 

@@ -71,3 +71,7 @@ def test_tensor_that_peft_would_ignore_is_refused(run):
     edit_tensors(run.weights, lambda tensors: tensors | {"base_model.model.extra.weight": next(iter(tensors.values()))})
     with pytest.raises(CkptError, match=r"no place .* for base_model.model.extra.weight"):
         run.merge(use_peft=True)
+
+
+def test_peft_is_kept_from_adding_an_update_to_every_copy_of_a_layer(tmp_path):
+    fine_tune(tmp_path, lora(layer_replication=[[0, 2], [0, 1]])).merge_and_check(use_peft=True)
