@@ -42,6 +42,9 @@ class _CommandAfterDashes(click.Command):
     help="Recompute activations to save memory, or drop that from an earlier resume.",
 )
 @click.option("--step", type=int, metavar="N", help="The step to resume from. Default: the last good one.")
+@click.option(
+    "--trained-on", type=int, metavar="RANKS", help="For an Accelerate loop that saves on its main process alone."
+)
 @click.option("-o", "--output", metavar="DIR", help="The new run folder. Default: RUN-resume-1, beside RUN.")
 @supervising
 @click.option("-y", "--yes", is_flag=True, help="Run a recorded command even if somebody else recorded it.")

@@ -12,6 +12,7 @@ from typing import Literal
 from ckpttools import wording
 from ckpttools.errors import CkptError, NotFoundError, UsageError
 from ckpttools.health.report import RunReport
+from ckpttools.jobs.reshard import reshard
 from ckpttools.resume import choose, escalate, run_folder
 from ckpttools.resume.attempts import Attempts, Supervision
 from ckpttools.resume.changes import Changes
@@ -32,6 +33,7 @@ def resume(
     split_batch: int | None = None,
     gradient_checkpointing: bool | None = None,
     step: int | None = None,
+    trained_on: int | None = None,
     output: StrPath | None = None,
     auto: bool = False,
     max_attempts: int = 5,
@@ -54,15 +56,18 @@ def resume(
         Supervision(auto, max_attempts, grace_seconds, quick, stdout_to_stderr, say, reshard_for_launch)
     )
     words = check_words(command)
-    _check_changes(lr_scale, precision, fp32_steps, split_batch)
+    _check_changes(lr_scale, precision, fp32_steps)
+    for flag, count in (("--fp32-steps", fp32_steps), ("--split-batch", split_batch), ("--trained-on", trained_on)):
+        if count is not None and count < 1:
+            raise UsageError(f"`{flag}` is {count}.", "Give 1 or more.")
     source, named = choose.locate_run(None if run is None else existing_path(run))
     found = _find_record(source, attempts, is_needed=not words)
     earlier_runs = _earlier_runs(source, found)
 
     changes = inherited = found.record.changes if found else Changes()
     if precision or fp32_steps:
-        forced = "bf16" if precision == "bf16" else None if precision == "script" else "fp32"
-        changes = replace(changes, precision=forced, precision_until_step=None)  # type: ignore[arg-type]
+        forced = None if precision == "script" else precision or "fp32"
+        changes = replace(changes, precision=forced, precision_until_step=None)
     changes = replace(
         changes,
         lr_scale=lr_scale or changes.lr_scale,
@@ -80,8 +85,8 @@ def resume(
         if choice.checkpoint.status != "good":
             attempts.warn(f"{choice.checkpoint.path} is not a good checkpoint: {choice.checkpoint.reason}.")
     else:
-        trusted_runs = earlier_runs if found and found.trusted else earlier_runs[:1]
-        if not (last_good := attempts.last_good(list(trusted_runs), changes)):
+        ancestors = found.record.earlier_runs if found and found.trusted else ()
+        if not (last_good := attempts.last_good([source, *ancestors], changes)):
             raise choose.no_good_checkpoint(source, report)
         choice = last_good
     if fp32_steps:
@@ -96,8 +101,9 @@ def resume(
         record = replace(found.record, earlier_runs=earlier_runs, changes=changes)
     else:
         raise _no_command(source, choice, changes, auto=auto)
+    record = replace(record, world_size=trained_on or (found.record.world_size if found else None))
     target = run_folder.default_output(source) if output is None else local_path(output).resolve()
-    run_folder.require_usable(target, earlier_runs, [save for run in earlier_runs for save in choose.saved_in(run)])
+    run_folder.require_usable(target, earlier_runs, choose.saved_in_any(earlier_runs))
     plan = make_plan(record, target, choice, stated_rank_count(record.command), auto=auto)
     _warn_of_limits(plan, attempts)
     if dry_run:
@@ -109,22 +115,17 @@ def resume(
     return attempts.resume(plan)
 
 
-def reshard_for_launch(checkpoint: Path, output: Path, world_size: int) -> None:
-    from ckpttools.jobs.reshard import reshard
-
-    reshard(checkpoint, output, world_size=world_size)
+def reshard_for_launch(checkpoint: Path, output: Path, world_size: int) -> list[str]:
+    return reshard(checkpoint, output, world_size=world_size).warnings
 
 
-def _check_changes(lr_scale: float | None, precision: str | None, fp32_steps: int | None, split: int | None) -> None:
+def _check_changes(lr_scale: float | None, precision: str | None, fp32_steps: int | None) -> None:
     if lr_scale is not None and not 0 < lr_scale < math.inf:
         raise UsageError(f"`--lr-scale` is {lr_scale}.", "Give a number above 0, such as 0.5.")
     if precision not in (None, "fp32", "bf16", "script"):
         raise UsageError(f"{precision!r} is not a precision.", "Give fp32, bf16 or script.")
     if fp32_steps is not None and precision not in (None, "fp32"):
         raise UsageError("`--fp32-steps` asks for fp32, and another precision was given too.", "Leave one out.")
-    for flag, count in (("--fp32-steps", fp32_steps), ("--split-batch", split)):
-        if count is not None and count < 1:
-            raise UsageError(f"`{flag}` is {count}.", "Give 1 or more.")
 
 
 def _find_record(run: Path, attempts: Attempts, *, is_needed: bool) -> FoundRecord | None:

@@ -33,7 +33,7 @@ _REMEDIES_THAT_MAY_NOT_APPLY = ("cannot_split", "no_gradient_checkpointing")
 
 @dataclass(frozen=True)
 class Supervision:
-    """`say` gets each message as it arises. `reshard` writes a checkpoint folder for another rank count."""
+    """`say` gets each message as it arises. `reshard` writes a checkpoint for a rank count, and returns warnings."""
 
     auto: bool
     max_attempts: int
@@ -41,7 +41,7 @@ class Supervision:
     quick: bool
     stdout_to_stderr: bool
     say: Callable[[str], None]
-    reshard: Callable[[Path, Path, int], None]
+    reshard: Callable[[Path, Path, int], list[str]]
 
     def __post_init__(self) -> None:
         if self.max_attempts < 1:
@@ -87,7 +87,7 @@ class Attempts:
 
         def remember(run: Path) -> None:
             nonlocal record
-            record = replace(record, run=run)
+            record = replace(record, run=run, world_size=seen.world_size)
             self._remember(record)
 
         self._remember(record)
@@ -95,6 +95,8 @@ class Attempts:
         ending = self._launch(
             record, record.command, _folder_for_first_hook(record.cwd), Settings(self._how.auto), seen
         )
+        if record.run is None and seen.own_resume is not None:
+            remember(seen.own_resume)
         self._note(record.command, None, record.changes, ending, seen)
         if not self._how.auto or ending.outcome in ("finished", "interrupted"):
             return self._result(record, ending, None)
@@ -122,6 +124,9 @@ class Attempts:
             if not self._how.auto or ending.outcome in ("finished", "interrupted"):
                 return self._result(plan.record, ending, framework)
             self._distrust_saves(seen)
+            if seen.death and seen.precision == "fp32" and seen.death.onset <= plan.choice.checkpoint.step + 1:
+                # No remedy reaches a checkpoint that is dead on its first step in fp32.
+                self._too_late |= {run / plan.staged.relative_to(plan.output) for run in (plan.output, *runs)}
             self._reports.pop(plan.output, None)
             step = self._next_step(plan.record, [plan.output, *runs], framework, ending, seen)
             if isinstance(step, str):
@@ -183,20 +188,32 @@ class Attempts:
         try:
             staged.parent.mkdir(parents=True, exist_ok=True)
             if plan.reshards and plan.world_size:
-                is_tag = plan.choice.checkpoint.tag_folder == source
-                self._how.reshard(source, staged.parent if is_tag else staged, plan.world_size)
+                self._reshard(plan, plan.world_size)
             else:
                 run_folder.link_checkpoint(source, staged)
             if tag_folder := plan.settings().tag_folder:
                 run_folder.name_latest(Path(tag_folder))
             run_folder.carry_best_checkpoint(staged, source)
         except BaseException as error:
+            with suppress(OSError):
+                (plan.output / OWN_FOLDER).rmdir()
             run_folder.unstage(plan.output, [staged])
             if not isinstance(error, OSError):
                 raise
             message = f"{plan.output} cannot be prepared: {error}."
             raise OutputError("write_failed", message, "Pass `--output` another folder.", plan.output) from error
         return list(plan.output.iterdir())
+
+    def _reshard(self, plan: Plan, world_size: int) -> None:
+        """By way of links, so that a bare tag does not bring along the loose files of the run around it."""
+        save = plan.choice.checkpoint
+        (plan.output / OWN_FOLDER).mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=plan.output / OWN_FOLDER) as work:
+            links, resharded = Path(work, "links", save.path.name), Path(work, "resharded")
+            run_folder.link_checkpoint(save.path, links)
+            for warning in self._how.reshard(links, resharded, world_size):
+                self.warn(warning)
+            (resharded / save.path.name if save.tag_folder == save.path else resharded).rename(plan.staged)
 
     def _remember(self, record: Record) -> Callable[[], None]:
         """Write the record in the run and where it starts. Returns a function that takes the second back."""

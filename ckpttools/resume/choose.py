@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckpttools.errors import NotFoundError, UnsupportedError
+from ckpttools.errors import CkptError, NotFoundError, UnsupportedError
 from ckpttools.health.report import CheckpointReport, RunReport, errors_in
 from ckpttools.health.run import examine_run
 from ckpttools.health.saves import find_saves
@@ -29,6 +30,15 @@ class Choice:
 
 def saved_in(run: Path) -> list[Path]:
     return [save.path for save in find_saves(run)]
+
+
+def saved_in_any(runs: Iterable[Path]) -> set[Path]:
+    """An earlier run may be gone, or out of reach."""
+    found: set[Path] = set()
+    for run in runs:
+        with suppress(CkptError, OSError):
+            found.update(saved_in(run))
+    return found
 
 
 def examine(run: Path, *, quick: bool, progress: Progress | None = None) -> RunReport | None:
@@ -73,8 +83,9 @@ def last_good(
     later = saves[saves.index(chosen) + 1 :]
     if not later:
         return Choice(run, chosen, "it is the newest checkpoint, and it is good")
-    objections = listed((f"{save.path.name} ({_objection(save, too_late)})" for save in later), 3)
-    return Choice(run, chosen, f"it is the last good one before {objections}")
+    return Choice(
+        run, chosen, f"it is the last good one before step {later[0].step} ({_objection(later[0], too_late)})"
+    )
 
 
 def _objection(save: CheckpointReport, too_late: Collection[Path]) -> str:

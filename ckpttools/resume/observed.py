@@ -24,6 +24,7 @@ class Observed:
     training_since: float | None = None
     last_step: int | None = None
     run: Path | None = None
+    own_resume: Path | None = None
     save_steps: dict[Path, int] = field(default_factory=dict)
     death: Death | None = None
     error: str | None = None
@@ -49,6 +50,8 @@ class Observed:
                 if self.run is None:
                     self.run = Path(event["run"])
                     self.on_run_folder(self.run)
+            case "own_resume":
+                self.own_resume = Path(event["run"])
             case "crashed":
                 # The other ranks then fail on their lost connection, which is not the cause.
                 if self.error is None or (event["out_of_memory"] and not self.out_of_memory):

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from ckpttools.errors import UnsupportedError
 from ckpttools.resume.changes import Changes
-from ckpttools.resume.choose import Choice, require_supported, saved_in
+from ckpttools.resume.choose import Choice, require_supported, saved_in_any
 from ckpttools.resume.hook.paths import redirect_arguments
 from ckpttools.resume.hook.settings import Settings
-from ckpttools.resume.ranks import global_batch_to_keep
+from ckpttools.resume.ranks import global_batch_to_keep, may_hide_ranks
 from ckpttools.resume.record import Record
 
 
@@ -47,7 +47,7 @@ class Plan:
             auto=self.auto,
             run=str(self.output),
             earlier_runs=[str(run) for run in self.record.earlier_runs],
-            checkpoint_names=sorted({path.name for run in self.record.earlier_runs for path in saved_in(run)}),
+            checkpoint_names=sorted({path.name for path in saved_in_any(self.record.earlier_runs)}),
             checkpoint=str(self.staged),
             tag_folder=str(self._moved(save.tag_folder)) if save.tag_folder else None,
             framework=save.framework,
@@ -77,7 +77,10 @@ def make_plan(record: Record, output: Path, choice: Choice, world_size: int | No
         )
     if changes.precision_until_step is not None and save.step >= changes.precision_until_step:
         changes = replace(changes, precision=None, precision_until_step=None)
+    if record.world_size and may_hide_ranks(save):
+        save = replace(save, world_size=record.world_size)
+        choice = replace(choice, checkpoint=save)
     world_size = world_size or save.world_size
     if world_size is not None and save.world_size not in (None, world_size):
         changes = replace(changes, global_batch=global_batch_to_keep(save, world_size, changes.global_batch))
-    return Plan(replace(record, run=output, changes=changes), output, choice, world_size, auto)
+    return Plan(replace(record, run=output, changes=changes, world_size=world_size), output, choice, world_size, auto)

@@ -10,6 +10,11 @@ from ckpttools.layouts.zero.files import list_tag
 from ckpttools.wording import command, counted, listed
 
 
+def may_hide_ranks(save: CheckpointReport) -> bool:
+    """An Accelerate loop that saves on its main process alone leaves the files of a one-rank run."""
+    return save.framework == "accelerate" and save.tag_folder is None and save.world_size == 1
+
+
 def global_batch_to_keep(save: CheckpointReport, world_size: int, held: int | None) -> int:
     """The samples per step that the checkpoint was trained with. Raises if `world_size` ranks cannot keep that."""
 
@@ -17,6 +22,11 @@ def global_batch_to_keep(save: CheckpointReport, world_size: int, held: int | No
         message = f"The launch has {counted(world_size, 'rank')}, and {save.path} is for {save.world_size}. {reason}"
         return MismatchError("rank_count", message, f"Launch {save.world_size}{other_way}.", save.path)
 
+    if may_hide_ranks(save):
+        hint = (
+            f". If it was trained on {world_size} and saved by the main process alone, add `--trained-on {world_size}`"
+        )
+        raise cannot("Only ZeRO checkpoints can be resharded.", hint)
     files = list(list_tag(save.tag_folder).mp_ranks.values()) if save.tag_folder else []
     if not files or not files[0].optimizer or not files[0].model:
         raise cannot("Only ZeRO checkpoints can be resharded.")

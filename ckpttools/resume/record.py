@@ -32,13 +32,17 @@ _REPLACE = "Delete it, and give the training command after `--`."
 
 @dataclass(frozen=True)
 class Record:
-    """`command` is as the user typed it, so it may name any of `earlier_runs`, which are listed newest first."""
+    """`command` is as the user typed it, so it may name any of `earlier_runs`, which are listed newest first.
+
+    `world_size` is the rank count that the run trains on, where that was seen or stated.
+    """
 
     command: tuple[str, ...]
     cwd: Path
     run: Path | None = None
     earlier_runs: tuple[Path, ...] = ()
     changes: Changes = dataclasses.field(default_factory=Changes)
+    world_size: int | None = None
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,9 @@ def record_for(run: Path) -> FoundRecord | None:
             if found and run in found.record.earlier_runs:
                 # The changes belong to the later run.
                 earlier = found.record.earlier_runs[found.record.earlier_runs.index(run) + 1 :]
-                return dataclasses.replace(found, record=Record(found.record.command, found.record.cwd, run, earlier))
+                return dataclasses.replace(
+                    found, record=dataclasses.replace(found.record, run=run, earlier_runs=earlier, changes=Changes())
+                )
     return None
 
 
@@ -95,8 +101,8 @@ def _fields(record: Record) -> dict[str, Any]:
 
 
 def _parse(fields: dict[str, Any]) -> Record:
-    changes = Changes(**fields["changes"])
-    counts = (changes.split_batch, changes.global_batch or 1, changes.precision_until_step or 1)
+    changes, world_size = Changes(**fields["changes"]), fields["world_size"]
+    counts = (changes.split_batch, changes.global_batch or 1, changes.precision_until_step or 1, world_size or 1)
     if not (
         all(type(count) is int and count > 0 for count in counts)
         and math.isfinite(changes.lr_scale)
@@ -108,7 +114,9 @@ def _parse(fields: dict[str, Any]) -> Record:
     if not command:
         raise ValueError("command is empty")
     cwd, *runs = map(Path, _texts([fields["cwd"], *([] if run is None else [run])]))
-    return Record(command, cwd, next(iter(runs), None), tuple(map(Path, _texts(fields["earlier_runs"]))), changes)
+    return Record(
+        command, cwd, next(iter(runs), None), tuple(map(Path, _texts(fields["earlier_runs"]))), changes, world_size
+    )
 
 
 def _texts(value: object) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,7 +25,7 @@ def default_output(run: Path) -> Path:
     return next(path for path in candidates if not os.path.lexists(path))
 
 
-def require_usable(output: Path, runs: Sequence[Path], checkpoints: Sequence[Path]) -> None:
+def require_usable(output: Path, runs: Sequence[Path], checkpoints: Iterable[Path]) -> None:
     fix = "Pass `--output` a new or empty folder."
     if output in runs or any(output.is_relative_to(checkpoint) for checkpoint in checkpoints):
         raise OutputError("output_is_source", f"{output} is part of the old run, which is never written.", fix, output)

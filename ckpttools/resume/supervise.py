@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ckpttools.errors import CkptError, NotFoundError
 from ckpttools.resume import processes
-from ckpttools.resume.choose import saved_in
+from ckpttools.resume.choose import saved_in_any
 from ckpttools.resume.hook_folder import HookFolder
 from ckpttools.resume.observed import Observed
 from ckpttools.resume.processes import LAUNCH_VARIABLE, Family, send
@@ -137,11 +137,7 @@ def _read_events(launch: Launch, seen: Observed) -> None:
 
 def _saves(launch: Launch) -> set[Path]:
     settings = launch.hook.settings
-    found: set[Path] = set()
-    for run in filter(None, (settings.run, *settings.earlier_runs)):
-        with suppress(CkptError, OSError):
-            found.update(saved_in(Path(run)))
-    return found
+    return saved_in_any(map(Path, filter(None, (settings.run, *settings.earlier_runs))))
 
 
 def _hook_is_missing(launch: Launch, pids: list[int], saves_at_start: set[Path]) -> CkptError | None:

@@ -34,7 +34,7 @@ class Watch:
         self._quiet_steps = 0
         self._first_drop: int | None = None
         self._entry: list[float] = []
-        self._entries: deque[tuple[int, float]] = deque(maxlen=_ENTRIES_KEPT)
+        self._entries: list[tuple[int, float]] = []
         self._diverged = 0
 
     def rolled_back(self, step: int) -> Watch:
@@ -88,6 +88,8 @@ class Watch:
             return None
         self._entries.append((step, fmean(self._entry)))
         self._entry.clear()
+        if len(self._entries) > _ENTRIES_KEPT:  # The first entries stay: they tell how large a rise matters.
+            del self._entries[_ENTRIES_TO_NOTICE]
         divergence = find_divergence([mean for _, mean in self._entries])
         # A spike that subsides is no death.
         self._diverged = self._diverged + 1 if divergence else 0

@@ -5,8 +5,8 @@ from __future__ import annotations
 import glob
 import os
 import sys
-from contextlib import ExitStack
-from typing import Any
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, Iterator
 
 from .patching import Call, MisfitError, need
 from .session import Session
@@ -21,13 +21,33 @@ def load_in_any_precision(engine: Any, load: Call, session: Session) -> Any:
         return _load_stage0(engine, load, session)
     optimizer = engine.optimizer
     own_scaler, was_dynamic = getattr(optimizer, "loss_scaler", None), getattr(optimizer, "dynamic_loss_scale", False)
-    result = load()
+    with _finding_shards_of_any_precision(engine, load):
+        result = load()
     # The checkpoint's pickled scaler replaces the engine's, which is right only from fp16 to fp16.
     if own_scaler is not None and not (_is_dynamic(own_scaler) and _is_dynamic(optimizer.loss_scaler)):
         optimizer.loss_scaler, optimizer.dynamic_loss_scale, optimizer.overflow = own_scaler, was_dynamic, False
     if session.settings.precision and engine.zero_optimization_stage() < 3 and result[0] is not None:
         _copy_masters_to_model(optimizer)
     return result
+
+
+@contextmanager
+def _finding_shards_of_any_precision(engine: Any, load: Call) -> Iterator[None]:
+    """The shards of a bf16 run have a prefix, and older releases look only for the engine's own."""
+    prefix, is_bf16 = need(engine, "_get_zero_ckpt_prefix"), _has_bf16_shards(load)
+    engine._get_zero_ckpt_prefix = lambda dp_rank, bf16_mode: prefix(dp_rank, is_bf16)
+    try:
+        yield
+    finally:
+        del engine._get_zero_ckpt_prefix
+
+
+def _has_bf16_shards(load: Call) -> bool:
+    folder, tag = load.arguments["load_dir"], load.arguments["tag"]
+    if tag is None:
+        with suppress(OSError), open(os.path.join(folder, "latest"), encoding="utf-8") as latest:
+            tag = latest.read().strip()
+    return bool(glob.glob(os.path.join(glob.escape(os.path.join(folder, str(tag))), "bf16_*optim_states.pt")))
 
 
 def _is_dynamic(scaler: Any) -> bool:
@@ -53,7 +73,7 @@ def _load_stage0(engine: Any, load: Call, session: Session) -> Any:
     """Without ZeRO, each precision wraps the optimizer differently, and saves it in the wrapper's form."""
     optimizer = engine.optimizer
     if type(optimizer).__name__ == "BF16_Optimizer":
-        if not glob.glob(os.path.join(glob.escape(str(session.settings.tag_folder)), "bf16_*optim_states.pt")):
+        if not _has_bf16_shards(load):
             raise MisfitError("without ZeRO, its bf16 optimizer cannot take the state of another precision")
         return load()
     load_weights, load_optimizer = need(engine, "load_module_state_dict"), optimizer.load_state_dict

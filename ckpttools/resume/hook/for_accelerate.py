@@ -7,7 +7,7 @@ import sys
 from contextlib import ExitStack
 from typing import Any
 
-from .for_deepspeed import BATCH_KEYS, set_precision
+from .for_deepspeed import set_precision
 from .models import adapt_model
 from .patching import Call, Function, Patches, need
 from .progress import scale_of_scaler
@@ -16,17 +16,14 @@ from .session import Session
 
 def patch_deepspeed_config(module: Any, patches: Patches, session: Session) -> None:
     """Ahead of Trainer's check that the config agrees with its arguments."""
-    settings = session.settings
-    if not (settings.precision or settings.changes_batch):
+    precision = session.settings.precision
+    if not precision:
         return
 
     @patches.around(need(module, "HfDeepSpeedConfig"), "__init__")
     def init(original: Function, self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        if settings.precision:
-            set_precision(self.config, settings.precision)
-        if settings.changes_batch and settings.framework == "trainer":
-            self.config.update(dict.fromkeys(BATCH_KEYS, "auto"))
+        set_precision(self.config, precision)
 
 
 def patch_accelerator(module: Any, patches: Patches, session: Session) -> None:
@@ -54,6 +51,13 @@ def patch_accelerator(module: Any, patches: Patches, session: Session) -> None:
     _patch_save(accelerator_class, patches, session)
     if session.resuming:
         _patch_load(accelerator_class, patches, session)
+        return
+
+    @patches.around(accelerator_class, "load_state", "input_dir")
+    def load_state(original: Function, accelerator: Any, input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+        result = original(accelerator, input_dir, *args, **kwargs)
+        session.note_own_resume(os.path.dirname(os.path.realpath(input_dir)) if input_dir else accelerator.project_dir)
+        return result
 
 
 def _uses_deepspeed(accelerator: Any) -> bool:
@@ -114,7 +118,8 @@ def _patch_save(accelerator_class: Any, patches: Patches, session: Session) -> N
             else:
                 folder = call.arguments["output_dir"] = session.redirect(call.arguments["output_dir"])
                 run = os.path.dirname(os.path.realpath(folder))
-            stack.enter_context(session.saving(folder, run))
+            # Many loops save on the main process alone, which only DeepSpeed forbids.
+            stack.enter_context(session.saving(folder, run, on_all_ranks=_uses_deepspeed(accelerator)))
             return call()
 
 

@@ -97,6 +97,16 @@ def patch_engine(module: Any, patches: Patches, session: Session) -> None:
     _watch_steps(engine_class, patches, session)
     if session.resuming:
         _patch_load(engine_class, patches, session)
+    else:
+
+        @patches.around(engine_class, "load_checkpoint", "load_dir")
+        def load_checkpoint(original: Function, engine: Any, load_dir: Any, *args: Any, **kwargs: Any) -> Any:
+            result = original(engine, load_dir, *args, **kwargs)
+            if engine.global_steps:
+                folder = os.path.realpath(load_dir)
+                session.note_own_resume(os.path.dirname(folder) if _ONE_SAVE.search(folder) else folder)
+            return result
+
     if session.settings.changes_batch and session.settings.framework == "deepspeed":
         _check_micro_batch(engine_class, patches, session)
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
-from contextlib import ExitStack
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, Iterator
 
 from .batch import fit_batch
-from .for_deepspeed import precision_of_engine
+from .for_deepspeed import BATCH_KEYS, precision_of_engine
 from .models import adapt_model
 from .patching import Call, Function, Patches, need
 from .progress import scale_of_engine, scale_of_scaler
@@ -47,8 +48,19 @@ def patch_arguments(module: Any, patches: Patches, session: Session) -> None:
             return bool(original()) or not sys.modules["torch"].cuda.is_available()
 
 
+def patch_deepspeed_batch(module: Any, patches: Patches, session: Session) -> None:
+    """Batch sizes written out in DeepSpeed's config have to follow the changed arguments."""
+    if session.settings.changes_batch and session.settings.framework == "trainer":
+
+        @patches.around(need(module, "HfTrainerDeepSpeedConfig"), "trainer_config_process")
+        def process(original: Function, self: Any, *args: Any, **kwargs: Any) -> None:
+            self.config.update(dict.fromkeys(BATCH_KEYS, "auto"))
+            original(self, *args, **kwargs)
+
+
 def patch_trainer(module: Any, patches: Patches, session: Session) -> None:
     trainer_class = need(module, "Trainer")
+    need(trainer_class, "training_step")
     watcher_class = _watcher_class(need(module, "TrainerCallback"), session)
     settings = session.settings
 
@@ -61,7 +73,7 @@ def patch_trainer(module: Any, patches: Patches, session: Session) -> None:
             if session.resuming and not session.loaded:
                 session.require_framework("trainer")
                 session.require_rank_count()
-                _require_arguments_held(trainer.args, session)
+                _undo_later_edits(trainer.args, session)
                 call.arguments["resume_from_checkpoint"] = settings.checkpoint
                 until_first_step.enter_context(session.setting_up())
                 if not getattr(trainer.args, "auto_find_batch_size", False):
@@ -71,6 +83,7 @@ def patch_trainer(module: Any, patches: Patches, session: Session) -> None:
             trainer.add_callback(watcher)
             whole_training.callback(trainer.remove_callback, watcher)
             whole_training.callback(setattr, session, "in_trainer", False)
+            whole_training.enter_context(_watching_losses(trainer, session))
             session.in_trainer = True
             return call()
 
@@ -91,7 +104,29 @@ def patch_trainer(module: Any, patches: Patches, session: Session) -> None:
         _patch_loading(module, patches, session, batch_sizes)
 
 
-def _require_arguments_held(args: Any, session: Session) -> None:
+@contextmanager
+def _watching_losses(trainer: Any, session: Session) -> Iterator[None]:
+    """On the instance, since subclasses replace `training_step` without calling the original."""
+    training_step, was_on_instance = trainer.training_step, "training_step" in vars(trainer)
+
+    @functools.wraps(training_step)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        session.before_update(trainer.args.per_device_train_batch_size)
+        loss = training_step(*args, **kwargs)
+        session.progress.note_loss(loss)
+        return loss
+
+    trainer.training_step = watched
+    try:
+        yield
+    finally:
+        if was_on_instance:
+            trainer.training_step = training_step
+        else:
+            del trainer.training_step
+
+
+def _undo_later_edits(args: Any, session: Session) -> None:
     """A script may set fields after `TrainingArguments` was built."""
     if os.path.realpath(args.output_dir) != session.settings.run:
         session.redirect(args.output_dir)
@@ -140,7 +175,8 @@ def _watcher_class(callback_class: Any, session: Session) -> Any:
                 session.require_loaded()
             session.progress.step = state.global_step
             self.engine = getattr(self.trainer, "deepspeed", None)
-            self._watch_losses()
+            if state.global_step:
+                session.note_own_resume(args.output_dir)
             session.note_start(self._precision(args))
 
         def _precision(self, args: Any) -> str:
@@ -148,22 +184,6 @@ def _watcher_class(callback_class: Any, session: Session) -> Any:
                 return precision_of_engine(self.engine)
             mixed = getattr(getattr(self.trainer, "accelerator", None), "mixed_precision", None)
             return "fp16" if args.fp16 or mixed == "fp16" else "bf16" if args.bf16 or mixed == "bf16" else "fp32"
-
-        def _watch_losses(self) -> None:
-            """On the instance, since subclasses replace `training_step` without calling the original."""
-            trainer = self.trainer
-            if "training_step" in vars(trainer) and hasattr(trainer.training_step, "ckpt_watches"):
-                return
-            training_step = trainer.training_step
-
-            def watched(*args: Any, **kwargs: Any) -> Any:
-                session.before_update(trainer.args.per_device_train_batch_size)
-                loss = training_step(*args, **kwargs)
-                session.progress.note_loss(loss)
-                return loss
-
-            vars(watched).update(__wrapped__=training_step, ckpt_watches=True)
-            trainer.training_step = watched
 
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
             if self.engine is not None:

@@ -20,6 +20,8 @@ _PATCHERS = {
     "safetensors": ("for_safetensors", "patch_safetensors"),
     "transformers.training_args": ("for_trainer", "patch_arguments"),
     "transformers.trainer": ("for_trainer", "patch_trainer"),
+    "transformers.integrations.deepspeed": ("for_trainer", "patch_deepspeed_batch"),
+    "transformers.deepspeed": ("for_trainer", "patch_deepspeed_batch"),  # Its place before 4.33.
     "accelerate.accelerator": ("for_accelerate", "patch_accelerator"),
     "accelerate.utils.deepspeed": ("for_accelerate", "patch_deepspeed_config"),
     "deepspeed.runtime.config": ("for_deepspeed", "patch_config"),

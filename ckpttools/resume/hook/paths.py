@@ -11,7 +11,7 @@ from .settings import Settings
 _LAUNCHER_WORD = re.compile(r"accelerate|launch|deepspeed|ds|torchrun|srun|mpirun|env|(ba)?sh|run|python[\d.]*")
 _NAMES_AN_INPUT = re.compile(r"name|data|token|cache|config|pythonpath|^-*(model|m)$")
 _NAMES_A_SETTING = re.compile(r"steps|limit|strategy|every|interval|type|precision|runs$")
-_NAMES_A_FOLDER = re.compile(r"out|dir|path|folder|save|load|resume|ckpt|checkpoint|root|run|exp|^-.$")
+_NAMES_A_FOLDER = re.compile(r"out|dir|path|folder|save|load|resume|ckpt|checkpoint|root|run|exp|log|^-.$")
 _RESUMES = re.compile(r"resume|load|restore|from")
 
 

@@ -32,8 +32,11 @@ class Session:
         self.other_load: str | None = None
         self._training_pid: int | None = None
         self._setting_up = 0
+        self._is_a_rank = False
         self._saving = False
-        self._hand_over_at: str | None = None
+        self.hand_over_from: str | None = None
+        self._hand_over_step = 0
+        self._all_ranks_saved = True
         self._said: set[str] = set()
 
     def emit(self, event: str, **fields: Any) -> None:
@@ -67,6 +70,7 @@ class Session:
     def setting_up(self) -> Iterator[None]:
         """Frameworks take dummy optimizer steps while they build or load their state."""
         self._setting_up += 1
+        self._is_a_rank = True
         try:
             yield
         finally:
@@ -99,7 +103,7 @@ class Session:
     def before_update(self, micro_batch: int | None) -> None:
         if self._training_pid is None:
             self._begin(micro_batch)
-        elif self._hand_over_at is not None:
+        elif self.hand_over_from is not None and self.progress.step >= self._hand_over_step:
             self._hand_over()
 
     def _begin(self, micro_batch: int | None) -> None:
@@ -125,6 +129,11 @@ class Session:
         if rank_and_world_size()[0] == 0:
             self.emit("ready", precision=precision)
 
+    def note_own_resume(self, run: Any) -> None:
+        """On a first launch, the script went on from a checkpoint in `run` by itself."""
+        if not self.resuming and rank_and_world_size()[0] == 0:
+            self.emit("own_resume", run=os.path.realpath(run))
+
     def redirect(self, path: Any) -> Any:
         """The place in the new run for a path in an earlier one."""
         moved = in_new_run(os.fspath(path), self.settings)
@@ -138,7 +147,7 @@ class Session:
         return moved
 
     @contextmanager
-    def saving(self, checkpoint: str, run: str) -> Iterator[None]:
+    def saving(self, checkpoint: str, run: str, *, on_all_ranks: bool = True) -> Iterator[None]:
         """Trainer and Accelerate save through DeepSpeed, and only the outermost save counts."""
         if self._saving:
             yield
@@ -154,8 +163,10 @@ class Session:
             yield
         finally:
             self._saving = False
-        if self.precision_is_over:
-            self._hand_over_at = checkpoint
+        if self.precision_is_over and self.hand_over_from is None:
+            self.hand_over_from, self._all_ranks_saved = checkpoint, on_all_ranks or rank_and_world_size()[1] == 1
+            # Without a barrier, only a finished step shows that every rank is past its save.
+            self._hand_over_step = self.progress.step + (not self._all_ranks_saved)
 
     def _unlink_staged(self, checkpoint: str) -> None:
         """The first rank to arrive does it and the rest wait. A barrier would hang a save made by one rank alone."""
@@ -182,11 +193,11 @@ class Session:
         return self.settings.auto and self.progress.unsettled
 
     def _hand_over(self) -> NoReturn:
-        """Wait here, one step after the save, so that the script has written its own files too."""
-        if _distributed():
+        """Wait to be stopped. This is in the step after the save, so the script has written its own files too."""
+        if _distributed() and self._all_ranks_saved:
             _distributed().barrier()
         if self.progress.enabled:
-            self.emit("hand_over", path=self._hand_over_at)
+            self.emit("hand_over", path=self.hand_over_from)
         time.sleep(_WAIT_TO_BE_STOPPED_SECONDS)
         os._exit(1)
 
@@ -199,7 +210,7 @@ class Session:
             self._said.add("the end")
             text = f"{type(error).__name__}: {error}".strip()
             out_of_memory = bool(_OUT_OF_MEMORY.search(text))
-            if trained or out_of_memory:
+            if trained or self._is_a_rank or out_of_memory:
                 self.emit("crashed", error=text.splitlines()[0][:300], out_of_memory=out_of_memory, trained=trained)
 
 

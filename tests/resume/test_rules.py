@@ -1,0 +1,109 @@
+"""The decisions that need no training: what a death looks like, and which arguments name the run."""
+
+import ast
+import math
+import random
+import sys
+from pathlib import Path
+
+import pytest
+
+from ckpttools.resume import hook
+from ckpttools.resume.command import stated_rank_count
+from ckpttools.resume.hook.paths import redirect_arguments
+from ckpttools.resume.hook.settings import Settings
+from ckpttools.resume.watch import Watch
+
+
+def first_death(loss, scale=lambda step: None, steps=1500):
+    watch, noise = Watch(), random.Random(0)
+    deaths = (watch.see(step, loss(step) * noise.uniform(0.7, 1.3), scale(step)) for step in range(1, steps))
+    return next(filter(None, deaths), None)
+
+
+def learning(step):
+    return 0.4 + 2 * math.exp(-step / 50)
+
+
+@pytest.mark.parametrize(
+    ("loss", "scale"),
+    [
+        pytest.param(learning, lambda step: 2.0 ** max(32 - step, 7), id="a scale that starts high and backs off"),
+        pytest.param(learning, lambda step: 2.0 ** (16 + step // 100 % 3), id="a scale that probes upward"),
+        pytest.param(lambda step: math.nan if step % 40 == 0 else learning(step), lambda _: None, id="a stray NaN"),
+        pytest.param(lambda step: 6 if 500 < step < 525 else learning(step), lambda _: None, id="a passing spike"),
+        pytest.param(lambda step: math.exp(-step / 30) + 1e-4 * (step // 200 % 2), lambda _: None, id="a loss near 0"),
+    ],
+)
+def test_healthy_runs_raise_no_alarm(loss, scale):
+    assert first_death(loss, scale) is None
+
+
+def test_deaths_are_dated_from_their_first_sign():
+    collapse = first_death(learning, lambda step: 2.0 ** min(16, 315 - step))
+    nan = first_death(lambda step: learning(step) if step < 300 else math.nan)
+    rise = first_death(lambda step: learning(step) if step < 300 else 3)
+
+    assert (collapse.kind, collapse.onset) == ("loss_scale", 300)
+    assert (nan.kind, nan.onset) == ("nan_loss", 300)
+    assert rise.kind == "diverged"
+    assert 270 < rise.onset <= 300
+
+
+def test_rise_right_after_a_rollback_is_measured_against_the_run_before():
+    watch = Watch()
+    for step in range(1, 400):
+        watch.see(step, learning(step), None)
+    again = watch.rolled_back(300)
+
+    assert any(again.see(step, 3.0, None) for step in range(301, 400))
+
+
+@pytest.mark.parametrize(
+    ("run", "before", "after"),
+    [
+        ("out", "python t.py --output_dir ./out/ --log=out dir=out", "python t.py --output_dir NEW --log=NEW dir=NEW"),
+        ("out", "python t.py out --resume out/step_90", "python t.py NEW --resume NEW/step_20"),
+        ("out", "python out/t.py --config out/ds.json --run_name out --data_dir out", None),
+        ("deepspeed", "srun deepspeed t.py --save deepspeed", "srun deepspeed t.py --save NEW"),
+        ("deepspeed", "python -m deepspeed t.py", None),
+        ("fp16", "python t.py --mixed_precision fp16 -o fp16", "python t.py --mixed_precision fp16 -o NEW"),
+        ("20", "python t.py --save_steps 20 --seed 20", None),
+        ("gpt2", "python t.py --model gpt2 --model_name_or_path gpt2", None),
+    ],
+)
+def test_only_arguments_that_name_the_run_are_redirected(run, before, after, tmp_path):
+    new = str(tmp_path / "new")
+    settings = Settings(run=new, earlier_runs=[str(tmp_path / run)], checkpoint=f"{new}/step_20")
+
+    once = redirect_arguments(before.split(), str(tmp_path), settings)
+
+    assert once == (after or before).replace("NEW", new).split()
+    assert redirect_arguments(once, str(tmp_path), settings) == once
+
+
+@pytest.mark.parametrize(
+    ("command", "count"),
+    [
+        ("torchrun --nnodes=2 --nproc_per_node 4 t.py --nnodes 9", 8),
+        ("python -m torch.distributed.run --nproc-per-node=3 -m train", 3),
+        ("deepspeed --include localhost:0,2 t.py", 2),
+        ("accelerate launch --num_processes 4 t.py", 4),
+        ("torchrun --nnodes 1:4 --nproc_per_node 8 t.py", None),
+        ("torchrun --nproc_per_node gpu t.py", None),
+        ("deepspeed --num_gpus 8 t.py", None),
+        ("bash train.sh", None),
+    ],
+)
+def test_rank_count_is_read_only_where_the_flags_settle_it(command, count):
+    assert stated_rank_count(command.split()) == count
+
+
+def test_hook_is_python_38_and_imports_only_the_standard_library():
+    files = list(Path(hook.__file__).parent.glob("*.py"))
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text(), feature_version=(3, 8)))]
+    imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level}
+
+    assert imported
+    assert {name.partition(".")[0] for name in imported} <= sys.stdlib_module_names
