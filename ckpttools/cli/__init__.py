@@ -51,6 +51,10 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, _stop)
+    # Our own threads do the work. OpenBLAS would reserve a buffer for each core as numpy is imported, and so fail
+    # under `ulimit -v`. A training that we launch must get the environment as it was.
+    if not {"run", "resume"} & set(sys.argv[1:2]):
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     sys.exit(_run(sys.argv[1:]))
 
 

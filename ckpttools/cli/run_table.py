@@ -6,6 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import click
+
 from ckpttools.cli.output import say
 
 if TYPE_CHECKING:
@@ -55,8 +57,10 @@ def _print_table(report: RunReport, err: bool) -> None:
         )
         verdict = Text(row.status, "green" if row.status == "good" else "bold red")
         table.add_row(str(row.step), *numbers, verdict, Text(row.reason))
-    console = Console(file=sys.stderr if err else sys.stdout, highlight=False)
-    console.print(table, soft_wrap=not console.is_terminal)
+    console = Console(file=sys.stderr if err else sys.stdout, highlight=False, width=200)
+    with console.capture() as captured:
+        console.print(table)
+    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()), err=err)
 
 
 def plot_losses(losses: Sequence[tuple[int, float | None]]) -> list[str]:

@@ -10,7 +10,8 @@ from ckpttools.errors import UnsupportedError
 from ckpttools.formats.tree import MAX_NESTING, MAX_TENSORS, Global, Inert, SavedTensor, Storage
 from ckpttools.tensors.lazy import LazyTensor, TensorMap
 
-_MAX_VISITS = 20 * MAX_TENSORS
+# A pickle can name one container many times, and so describe an exponentially large tree in a few bytes.
+_MAX_REVISITS = 20_000
 # How `nn.Module` keeps its parts; a state dict's names pass over these.
 _MODULE_CONTAINERS = ("_parameters", "_buffers", "_modules")
 
@@ -48,13 +49,14 @@ class _Walker:
         self._path = path
         self._tied: dict[object, LazyTensor] = {}
         self._barren: set[int] = set()
-        self._visits = 0
+        self._fruitful: set[int] = set()
+        self._revisits = 0
 
     def visit(self, value: Any, name: str, ancestors: tuple[int, ...]) -> bool:
         """Returns whether `value` held a tensor."""
-        self._visits += 1
-        if self._visits > _MAX_VISITS or len(ancestors) > MAX_NESTING or len(self.result.tensors) > MAX_TENSORS:
-            message = f"{self._path} exceeds the limit of {MAX_NESTING} levels or {MAX_TENSORS:,} tensors."
+        self._revisits += id(value) in self._fruitful
+        if self._revisits > _MAX_REVISITS or len(ancestors) > MAX_NESTING or len(self.result.tensors) > MAX_TENSORS:
+            message = f"{self._path} has too many levels, tensors or repeats (see the limits in the manual)."
             raise UnsupportedError("limit", message, "Check that it is a checkpoint.", self._path)
         if isinstance(value, LazyTensor):
             self._add(name or "tensor", value)
@@ -72,7 +74,8 @@ class _Walker:
             elif key:
                 barren_names.append(child_name)
         if found:
-            self.result.others += barren_names
+            self.result.others += [] if id(value) in self._fruitful else barren_names
+            self._fruitful.add(id(value))
         else:
             self._barren.add(id(value))
         return found

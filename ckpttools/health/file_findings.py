@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,20 +9,14 @@ import numpy as np
 
 from ckpttools.errors import CkptError
 from ckpttools.formats.tree import mapping_of
+from ckpttools.health.advice import repair_command
 from ckpttools.health.report import Finding
 from ckpttools.health.scan import Advance
 from ckpttools.health.survey import Survey, extent_of, survey_file
 from ckpttools.tensors.dtypes import to_float32
 from ckpttools.tensors.lazy import LazyTensor
 from ckpttools.tensors.stream import blocks, peek
-from ckpttools.wording import command, counted, listed
-
-
-def repair_command(target: Path) -> str:
-    """Its output is a name that is free, and that Trainer's rotation passes over."""
-    named = target if target.name not in ("", "..") else target.resolve()
-    candidates = (named.with_name(f"repaired{f'-{n}' if n > 1 else ''}-{named.name}") for n in range(1, 1 << 20))
-    return command("ckpt", "repair", target, "--output", next(path for path in candidates if not os.path.lexists(path)))
+from ckpttools.wording import counted, listed
 
 
 def examine_file(
@@ -47,7 +40,7 @@ def _damage(survey: Survey, repair: str) -> Iterator[Finding]:
             "truncated", "error", path, f"{path} is truncated at {survey.file.size:,} bytes; {toll}.", salvage
         )
     elif survey.lost_directory:
-        message = f"{path} has lost the zip directory at its end, or has stray bytes after it; {toll}."
+        message = f"{path} has a zip directory that is lost, damaged or buried under stray bytes; {toll}."
         yield Finding("truncated", "error", path, message, salvage if lost else f"Run {repair}.")
     elif survey.trailing_bytes:
         message = f"{path} has {survey.trailing_bytes:,} stray bytes at its end; {toll}."

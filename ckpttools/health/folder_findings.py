@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ckpttools.errors import CkptError, UnsupportedError
+from ckpttools.health.advice import repair_command, rescue_advice
 from ckpttools.health.dcp_findings import dcp_findings
-from ckpttools.health.file_findings import examine_file, repair_command
+from ckpttools.health.file_findings import examine_file
 from ckpttools.health.loss_scale import LossScale, loss_scale_in
 from ckpttools.health.report import Finding, errors_in
 from ckpttools.health.scan import Advance
@@ -128,19 +129,10 @@ def _examine_zero(state: FolderState, folder: Path, tag_folder: Path, quick: boo
 
 
 def _with_module_rescue(finding: Finding, folder: Path) -> Finding:
-    if finding.code == "non_finite" or "ckpt repair" in finding.fix or not module_can_replace(finding.file):
-        return finding
-    return replace(finding, fix=f"{finding.fix} {rescue_advice(folder)}")
-
-
-def rescue_advice(folder: Path) -> str:
-    return f"Failing that, {repair_command(folder)} takes that rank's weights from their half-precision copy."
-
-
-def module_can_replace(shard: Path | None) -> bool:
-    """Below stage 3 the model file holds a rounded copy of what each optimizer file holds."""
-    is_optimizer_file = shard is not None and shard.name.endswith("optim_states.pt")
-    return is_optimizer_file and shard is not None and (shard.parent / "mp_rank_00_model_states.pt").exists()
+    advice = (
+        None if finding.code == "non_finite" or "ckpt repair" in finding.fix else rescue_advice(finding.file, folder)
+    )
+    return replace(finding, fix=f"{finding.fix} {advice}") if advice else finding
 
 
 def _missing_model_files(tag_folder: Path) -> Iterator[Finding]:

@@ -9,7 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from ckpttools.adapters.from_training import extract_adapter
-from ckpttools.errors import CkptError, NotFoundError, StorageError, UsageError
+from ckpttools.errors import CkptError, NotFoundError, StorageError, UsageError, damaged
 from ckpttools.health.folder_findings import TENSOR_SUFFIXES
 from ckpttools.health.repair_model import describe_mending, repair_weights, surveyed
 from ckpttools.health.repair_zero import repair_tag
@@ -17,10 +17,12 @@ from ckpttools.health.run import examine_run
 from ckpttools.health.salvage import RepairPlan, outcomes, plan_mended
 from ckpttools.health.saves import find_saves
 from ckpttools.health.survey import survey_file
+from ckpttools.layouts.checkpoint import Checkpoint
 from ckpttools.layouts.model_folder import ADAPTER_FILES, MODEL_FILES, weight_files
-from ckpttools.layouts.zero.files import is_shard_name, is_tag_folder
+from ckpttools.layouts.zero.files import is_shard_name, is_tag_folder, list_tag
 from ckpttools.layouts.zero.locate import Located, locate_tag, tags_in
 from ckpttools.layouts.zero.read import read_zero
+from ckpttools.layouts.zero.states import read_model_states
 from ckpttools.storage.source import SourceFile, list_folder
 from ckpttools.tensors.dtypes import BY_NAME, FLOAT32
 from ckpttools.tensors.lazy import TensorMap, cast_floats
@@ -91,7 +93,7 @@ def _weights_from_shards(folder: Path, tag_folder: Path | None, is_adapter: bool
     if tag_folder is None:
         return {}
     try:
-        checkpoint = read_zero(Located(tag_folder, folder))
+        checkpoint = _sound_weights(folder, tag_folder, plan)
         if is_adapter:
             return extract_adapter(checkpoint, keep_embeddings=False)[0]
         plan.warnings += checkpoint.all_warnings
@@ -101,6 +103,22 @@ def _weights_from_shards(folder: Path, tag_folder: Path | None, is_adapter: bool
     except CkptError as error:
         plan.warnings.append(f"The ZeRO shards cannot refill the weights: {error.message}")
         return {}
+
+
+def _sound_weights(folder: Path, tag_folder: Path, plan: RepairPlan) -> Checkpoint:
+    """The master weights, or where they are damaged, the module that stages 1 and 2 save beside them."""
+    harmed = {t.file for t in plan.tensors if t.detail and t.file.parent == tag_folder and "state." not in t.name}
+    harmed |= {path for path in plan.lost_files if path.parent == tag_folder}
+    if not harmed:
+        return read_zero(Located(tag_folder, folder))
+    files = list_tag(tag_folder)
+    module_file = files.of_mp_rank(0).model_path(0, stage3=False)
+    if module_file in harmed or module_file.name.startswith("zero") or len(files.mp_ranks) > 1 or files.experts:
+        raise damaged(min(harmed), "is damaged too")
+    model = read_model_states(module_file)
+    precision = "bfloat16" if model.is_bf16 else "float16" if model.is_half_precision else None
+    frozen, buffers = frozenset(model.frozen_shapes), frozenset(model.buffer_names or ())
+    return Checkpoint("zero", tag_folder, model.module, [], folder, frozen, buffers, {"precision": precision})
 
 
 def _other_files(folder: Path, tag_folder: Path | None) -> Iterator[Path]:

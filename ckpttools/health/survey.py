@@ -13,7 +13,7 @@ from ckpttools.formats.flatten import flatten
 from ckpttools.formats.safetensors import read_safetensors_header
 from ckpttools.formats.torch_read import TorchFile, read_legacy_layout, read_zip
 from ckpttools.formats.tree import SavedTensor
-from ckpttools.formats.zip_salvage import walk_zip
+from ckpttools.formats.zip_salvage import is_directory_sound, walk_zip
 from ckpttools.health.scan import Advance, scan
 from ckpttools.health.zeroed import Hole, find_hole
 from ckpttools.storage.records import Record
@@ -117,12 +117,16 @@ def _from_torch(saved: TorchFile, kind: Format) -> Survey:
 def _zip(file: SourceFile) -> Survey:
     try:
         survey = _from_torch(read_zip(file), "torch-zip")
-    except DamagedError:
-        walked = walk_zip(file)
+    except DamagedError as error:
+        try:
+            walked = walk_zip(file)
+        except DamagedError as hopeless:
+            raise DamagedError(error.code, hopeless.message, hopeless.fix, file.path) from error
         return replace(_from_torch(walked.saved, "torch-zip"), lost_directory=True, absent=walked.absent)
     tail = file.read(max(0, file.size - 70_000), min(file.size, 70_000))
     end = tail.rfind(_END_OF_ZIP) + 22
     survey.trailing_bytes = max(0, len(tail) - end - int.from_bytes(tail[end - 2 : end], "little"))
+    survey.lost_directory = end > len(tail) or not is_directory_sound(file, file.size - len(tail) + end)
     return survey
 
 

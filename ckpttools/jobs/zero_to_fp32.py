@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ckpttools.adapters.from_training import adapter_names, extract_adapter, lora_config
 from ckpttools.errors import NotFoundError, UsageError
+from ckpttools.health.advice import pointing_to_repair
 from ckpttools.jobs.options import WriteOptions, check_options, names_one_file
 from ckpttools.jobs.write_model import WriteResult, gather_side_files, write_model
 from ckpttools.layouts.checkpoint import Checkpoint
 from ckpttools.layouts.key_names import select_keys, wrapper_prefix
 from ckpttools.layouts.side_files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, SideFiles
-from ckpttools.layouts.zero.locate import default_output, locate_tag
+from ckpttools.layouts.zero.locate import default_output, locate_tag, tags_in
 from ckpttools.layouts.zero.read import read_zero
 from ckpttools.storage.hub import StrPath, existing_path, local_path
 from ckpttools.storage.source import logging_retries
@@ -48,8 +50,10 @@ def zero_to_fp32(
     if not as_adapter and (adapter_name is not None or lora_alpha is not None or save_embeddings):
         raise UsageError("The options for an adapter need `--as-adapter`.", "Add it.")
     dtype = settings.dtype or FLOAT32
-    with logging_retries() as retries:
+    with logging_retries() as retries, ExitStack() as stack:
         located = locate_tag(existing_path(checkpoint), tag)
+        # With other tags beside it, repair would choose the last good one.
+        stack.enter_context(pointing_to_repair(located.tag_folder if tags_in(located.folder)[1:] else located.folder))
         label = SHORT_NAMES[dtype] + ("-adapter" if as_adapter else "")
         target = default_output(located, label) if output is None else local_path(output)
         model = read_zero(located, exclude_frozen=exclude_frozen_parameters, trust_shards=trust_shards)

@@ -64,20 +64,33 @@ def train(folder):
         record(engine, folder / case / "truth.pt")
 
 
-def resume(folder):
+def resume(folder, state=live_state):
     """Each checkpoint in `folder` is named after its case. A different seed shows that the load did the work."""
     for checkpoint in sorted(path for path in folder.iterdir() if path.is_dir()):
         engine = toy.start(checkpoint.name, seed=1)
         engine.load_checkpoint(checkpoint)
-        record(engine, folder / f"{checkpoint.name}.pt")
+        if "elastic" in checkpoint.name:  # That layout does not save the learning rate.
+            engine.lr_scheduler.step(engine.lr_scheduler.last_batch_iteration)
+        record(engine, folder / f"{checkpoint.name}.pt", state)
 
 
-def record(engine, path):
-    truth = live_state(engine) | {"next_losses": [toy.step(engine) for _ in range(4)]}
+def resume_weights(folder):
+    """For checkpoints in which some ranks have no moments."""
+
+    def weights_alone(engine):
+        if getattr(engine.optimizer, "round_robin_gradients", False):
+            link_in_stored_order(engine.optimizer)
+        return {"weights": live_weights(engine)}
+
+    resume(folder, weights_alone)
+
+
+def record(engine, path, state=live_state):
+    truth = state(engine) | {"next_losses": [toy.step(engine) for _ in range(4)]}
     if engine.global_rank == 0:
         torch.save(truth, path)
 
 
 if __name__ == "__main__":
     toy.prepare_cpu_ranks()
-    {"train": train, "resume": resume}[sys.argv[1]](Path(sys.argv[2]))
+    {"train": train, "resume": resume, "resume-weights": resume_weights}[sys.argv[1]](Path(sys.argv[2]))

@@ -74,6 +74,8 @@ def start(case, seed=0):
     model = Toy()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [{"params": [p for p in trained if p.dim() > 1]}, {"params": [p for p in trained if p.dim() < 2]}]
+    if "elastic" in case:  # DeepSpeed loads such checkpoints only if the groups count steps, as its fused Adam's do.
+        groups = [group | {"step": 0} for group in groups]
     config = base_config(torch.distributed.get_world_size()) | CASES[case]
     return deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(groups), config=config)[0]
 

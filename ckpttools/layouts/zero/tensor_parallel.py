@@ -66,7 +66,7 @@ def merge_slices(files: TagFiles, models: Sequence[ModelStates], reading: Readin
     for name, tensor in first.tensors.items():
         if name in splits and tensor not in merged:
             try:
-                merged[tensor] = _whole(name, splits[name], [rank.tensors[name] for rank in ranks], drifted)
+                merged[tensor] = whole_from_slices(name, splits[name], [rank.tensors[name] for rank in ranks], drifted)
             except (KeyError, TypeError, ValueError, IndexError, ArithmeticError) as error:
                 raise damaged(models[0].path, f"records a split of {name!r} that does not add up ({error})") from error
     unmapped = [name for name, tensor in first.tensors.items() if tensor not in merged and tensor.numel]
@@ -81,7 +81,7 @@ def merge_slices(files: TagFiles, models: Sequence[ModelStates], reading: Readin
     return replace(first, tensors=tensors)
 
 
-def _whole(name: str, split: Any, slices: Sequence[LazyTensor], drifted: list[str]) -> LazyTensor:
+def whole_from_slices(name: str, split: Any, slices: Sequence[LazyTensor], drifted: list[str]) -> LazyTensor:
     shape = tuple(split["logical_shape"])
     tiles: dict[tuple[Shape, Shape], LazyTensor] = {}
     for rank, held in enumerate(slices):
