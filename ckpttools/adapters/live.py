@@ -18,8 +18,8 @@ from ckpttools.formats.safetensors import plan_safetensors
 from ckpttools.layouts.model_config import Config
 from ckpttools.layouts.model_folder import ADAPTER_FILES
 from ckpttools.layouts.side_files import ADAPTER_CONFIG
+from ckpttools.optional import require_package
 from ckpttools.storage.text import json_bytes
-from ckpttools.tensors.to_torch import require_package
 from ckpttools.tensors.writer import write_files
 from ckpttools.wording import listed
 
