@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ckpttools.health.report import RunReport, errors_in
+from ckpttools.health.run import TRAINING_FAULTS
 from ckpttools.resume.changes import Changes
-from ckpttools.resume.choose import TRAINING_FAULTS
 from ckpttools.resume.observed import Observed
 
 NUMERICAL = ("loss_scale", "nan_loss", "diverged")

@@ -93,9 +93,10 @@ def launch(*arguments, **options):
 
 
 def assert_replays(new, old, first, last):
-    assert [json.dumps(new[step]) for step in range(first, last + 1)] == [
-        json.dumps(old.steps[step]) for step in range(first, last + 1)
-    ]
+    for step in range(first, last + 1):
+        assert {name: repr(value) for name, value in new[step].items()} == {
+            name: repr(value) for name, value in old.steps[step].items()
+        }
 
 
 def assert_carries_on(new, old, step, *, rate, dtype):

@@ -146,7 +146,12 @@ def test_two_nodes_with_a_launcher_each(old, tmp_path):
         return [PYTHON, "-m", "torch.distributed.run", *ranks, *script]
 
     hook = tmp_path / "new" / "_ckpt" / "hook"
-    when_ready = ["sh", "-c", 'until [ -e "$0/settings.json" ]; do sleep 0.2; done; PYTHONPATH="$0" exec "$@"', hook]
+    when_ready = [
+        "sh",
+        "-c",
+        'until [ -e "$0/settings.json" ]; do sleep 0.2; done; PYTHONPATH="$0:$PYTHONPATH" exec "$@"',
+        hook,
+    ]
     with subprocess.Popen([*when_ready, *node(1), "--output_dir", old.path], cwd=tmp_path) as other:
         try:
             new = old.resume(tmp_path / "new", ["--step", 20, "--fp32", "--lr-scale", 0.5], node(0))

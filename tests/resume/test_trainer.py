@@ -47,7 +47,7 @@ def test_dead_run_is_rescued_and_a_bare_second_resume_does_not_compound(old, tmp
     assert_rescued(new)
     assert not (tmp_path / "new" / "checkpoint-30").exists(), "rotation took the links"
     history = json.loads((tmp_path / "new" / "checkpoint-80" / "trainer_state.json").read_text())["log_history"]
-    assert history[49]["learning_rate"] == new[50]["rates"][0]
+    assert history[49]["learning_rate"] in (new[50]["rates"][0], new[51]["rates"][0]), "4.x logs the next step's"
 
     status, result = launch("resume", "--json", "--step", 60, "--lr-scale", 0.5, cwd=tmp_path)
 
@@ -105,6 +105,7 @@ def test_zero_run_is_rescued_with_a_split_batch(zero, tmp_path):
 
     assert_carries_on(new, old, 30, rate=0.5, dtype="float32")
     assert {(row["batch"], row["parts"]) for row in new.values()} == {(4, 4)}
+    assert new[32]["exp_avg"] == pytest.approx(old.steps[32]["exp_avg"], rel=0.02), "the first gradient is the same"
     assert_rescued(new)
 
 
@@ -119,7 +120,7 @@ def test_lora_on_a_half_precision_base_goes_on_in_fp32_with_less_memory(zero, tm
     assert_carries_on(new, old, 10, rate=0.5, dtype="float32")
     assert (old.steps[11]["dtype"], old.steps[11]["checkpointing"]) == (HALF, False)
     assert {(row["checkpointing"], row["batch"]) for row in new.values()} == {(True, 8)}
-    assert new[20]["exp_avg"] == pytest.approx(old.steps[20]["exp_avg"], rel=0.5), "gradients reach the adapter"
+    assert new[12]["exp_avg"] == pytest.approx(old.steps[12]["exp_avg"], rel=0.02), "the first gradient is the same"
 
 
 @wide

@@ -39,6 +39,10 @@ def patch_arguments(module: Any, patches: Patches, session: Session) -> None:
         if settings.changes_batch and batch not in fitted:  # A copy of the arguments comes through here again.
             batch = args.per_device_train_batch_size, args.gradient_accumulation_steps = fit_batch(session, *batch)
             fitted.add(batch)
+            if sys.modules["transformers"].__version__.startswith("4.46."):
+                session.warn(
+                    "transformers 4.46 scales some models' gradients with the accumulation, which has changed."
+                )
         original(args)
 
     if settings.precision == "bf16" and hasattr(module, "is_torch_bf16_gpu_available"):

@@ -77,7 +77,9 @@ class Log:
         )
         self.row.update(dtype=str(logits.dtype)[6:], batch=len(inputs))
         if hasattr(model, "drift"):
-            self.row.update(drift=model.drift.item(), weights=total(model.parameters()))
+            self.row["drift"] = model.drift.item()
+            if not hasattr(model.drift, "ds_id"):  # ZeRO-3 holds only some of the weights at a time.
+                self.row["weights"] = total(model.parameters())
         misbehave(model.options, len(inputs), self.step)
 
     def update(self, optimizer):
