@@ -22,7 +22,7 @@ from ckpttools.resume.processes import LAUNCH_VARIABLE, Family, send
 from ckpttools.resume.signals import NOTICES, STOPPING, collecting_signals
 from ckpttools.wording import listed
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.25
 _SCAN_SECONDS_BEFORE_TRAINING, _SCAN_SECONDS = 0.25, 5
 _CRASH_SECONDS = 15
 _CHECK_IN_SECONDS = 120  # A network file system can take a minute to show another node's file.

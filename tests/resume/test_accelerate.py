@@ -61,6 +61,7 @@ def test_script_that_starts_from_scratch_is_stopped_before_its_first_step(old, t
     assert list(tmp_path.iterdir()) == []
 
 
+@wide
 def test_script_that_scans_the_old_folder_itself_is_refused(old, tmp_path):
     run = shutil.copytree(old.path, tmp_path / "fixed-in-script")
 
@@ -111,6 +112,7 @@ def test_auto_leaves_a_healthy_run_alone_and_records_no_environment(old, tmp_pat
         assert (plan["attempts"][0]["step"], plan["cwd"]) == (20, str(tmp_path))
 
 
+@wide
 def test_automatic_naming_counts_on_and_fp32_ends_at_a_save(tmp_path):
     script = [*SCRIPT, "--automatic", "1", "--growth", "0"]
     old = OldRun.train(tmp_path, [*script, "--stop", "20"])

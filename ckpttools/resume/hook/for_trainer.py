@@ -165,6 +165,14 @@ def _patch_loading(module: Any, patches: Patches, session: Session, batch_sizes:
                 original(trainer, checkpoint)
 
 
+def _wind_scheduler_forward(scheduler: Any, updates: int) -> None:
+    """Under DeepSpeed, 4.31 does not save Trainer's own scheduler, and would warm up again."""
+    scheduler = getattr(scheduler, "scheduler", scheduler)
+    if hasattr(scheduler, "lr_lambdas") and scheduler.last_epoch == 0 and updates > 0:
+        scheduler.last_epoch = updates - 1
+        scheduler.step()
+
+
 def _watcher_class(callback_class: Any, session: Session) -> Any:
     class Watcher(callback_class):  # type: ignore[misc]
         def __init__(self, trainer: Any, until_first_step: ExitStack) -> None:
@@ -179,6 +187,8 @@ def _watcher_class(callback_class: Any, session: Session) -> Any:
                 session.require_loaded()
             session.progress.step = state.global_step
             self.engine = getattr(self.trainer, "deepspeed", None)
+            if session.resuming and self.engine is not None:
+                _wind_scheduler_forward(self.trainer.lr_scheduler, state.global_step - self.engine.skipped_steps)
             if state.global_step:
                 session.note_own_resume(args.output_dir)
             session.note_start(self._precision(args))

@@ -7,7 +7,7 @@ import sys
 import time
 from typing import Any, Callable
 
-_FLUSH_SECONDS = 0.1
+_FLUSH_SECONDS = 0.5
 _SETTLING_STEPS = 50
 
 
