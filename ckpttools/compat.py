@@ -18,6 +18,7 @@ from ckpttools.errors import UsageError
 from ckpttools.jobs.options import OutputSettings, check_options, names_one_file
 from ckpttools.jobs.write_model import write_model
 from ckpttools.layouts.checkpoint import Checkpoint
+from ckpttools.layouts.model_folder import MODEL_FILES, weight_files
 from ckpttools.layouts.side_files import SideFiles
 from ckpttools.layouts.zero.locate import locate_tag
 from ckpttools.layouts.zero.read import read_zero
@@ -28,6 +29,7 @@ from ckpttools.tensors.dtypes import FLOAT32, all_finite
 from ckpttools.tensors.lazy import LazyTensor, cast_floats
 from ckpttools.tensors.stream import fill_arrays
 from ckpttools.tensors.to_torch import empty_like, torch_dtype
+from ckpttools.wording import listed
 
 if TYPE_CHECKING:
     import torch
@@ -122,8 +124,11 @@ def _settings(output: Path, dtype: object, max_shard_size: int | str | None, saf
 
 
 def _convert(source: StrPath, tag: str | None, exclude_frozen: bool, output: Path, settings: OutputSettings) -> None:
+    old = weight_files(os.listdir(output), MODEL_FILES) if output.is_dir() else []
     with logging_retries() as retries:
-        _warn(write_model(_open(source, tag, exclude_frozen), SideFiles(), output, settings, retries).warnings)
+        result = write_model(_open(source, tag, exclude_frozen), SideFiles(), output, settings, retries)
+    removed = [name for name in old if name not in result.files]
+    _warn(result.warnings + ([f"Removed older weights from {output}: {listed(removed)}."] if removed else []))
 
 
 def _open(checkpoint_dir: StrPath, tag: str | None, exclude_frozen: bool) -> Checkpoint:

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from tests.support import SAMPLES, torchrun
 
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile(

@@ -22,12 +22,15 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def on_two_nodes(module, *arguments):
+def on_two_nodes(module, *arguments, folders=(ROOT, ROOT)):
     """Two torchrun agents, so that neither can stop the other's rank. Returns each one's exit status and errors."""
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
     launcher.append(f"--master-port={free_port()}")
     commands = [[*launcher, f"--node-rank={node}", "-m", module, *map(str, arguments)] for node in range(2)]
-    nodes = [subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=ROOT) for command in commands]
+    nodes = [
+        subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=cwd)
+        for command, cwd in zip(commands, folders, strict=True)
+    ]
     return [(node.communicate(timeout=300)[1], node.returncode)[::-1] for node in nodes]
 
 
@@ -81,3 +84,12 @@ def test_a_call_from_one_rank_of_a_training_waits_for_nobody(tmp_path):
 def test_without_a_launcher_the_flag_is_wrong_usage(tmp_path):
     with pytest.raises(ckpttools.UsageError, match="torchrun"):
         ckpttools.zero_to_fp32(SAMPLE, tmp_path, distributed=True)
+
+
+def test_ranks_that_find_different_checkpoints_do_not_mix_them(trained, tmp_path):
+    folders = [trained / "z3-bf16" / name for name in ("earlier", "checkpoint")]
+
+    nodes = on_two_nodes("ckpttools", "zero-to-fp32", ".", tmp_path / "out", "--distributed", folders=folders)
+
+    assert all("found different inputs" in errors for _, errors in nodes)
+    assert list(tmp_path.iterdir()) == []

@@ -12,13 +12,19 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import ckpttools
-from ckpttools.health.loss import find_divergence
+from ckpttools.health.loss import find_divergence, logged_losses
 from tests.support import SAMPLES, ckpt, ckpt_json, fingerprint, flip_bit, offset_of, rewrite
 from tests.test_zero_damage import DAMAGE, shard
 
 
 def findings(report):
     return [*report.findings, *(finding for checkpoint in report.checkpoints for finding in checkpoint.findings)]
+
+
+def zero_out(path, start, nbytes):
+    with open(path, "r+b") as file:
+        file.seek(start)
+        file.write(bytes(nbytes))
 
 
 def paste(finding):
@@ -95,6 +101,11 @@ def change_index(model, change):
     (model / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
+def forget_second_shard(weight_map):
+    for name in [name for name, file in weight_map.items() if "00002-of" in file]:
+        del weight_map[name]
+
+
 def add_token(model):
     tokenizer = json.loads((model / "tokenizer.json").read_text())
     tokenizer["added_tokens"].append(tokenizer["added_tokens"][0] | {"id": 18, "content": "<new>"})
@@ -114,6 +125,7 @@ def append_bytes(model):
         (lambda model: (model / "model.safetensors.index.json").write_text("{"), "bad_index"),
         (lambda model: next(model.glob("*00002-of*")).unlink(), "missing_shard"),
         (lambda model: os.truncate(next(model.glob("*00002-of*")), 5000), "truncated"),
+        (lambda model: change_index(model, forget_second_shard), "bad_index"),
         (append_bytes, "trailing_bytes"),
         (add_token, "tokenizer_too_large"),
     ],
@@ -125,15 +137,14 @@ def test_damage_to_a_model_folder(model, inflict, code):
     (finding,) = findings(ckpttools.doctor(model, quick=True))
 
     assert (finding.code, finding.severity) == (code, "error")
-    assert findings(ckpttools.doctor(paste(finding))) == []
+    remaining = [left.code for left in findings(ckpttools.doctor(paste(finding)))]
+    assert remaining == ["lost_in_repair"] * (code in ("missing_shard", "truncated"))
 
 
-@pytest.mark.parametrize(("start", "severity"), [(8192, "error"), (9001, "warning")])
+@pytest.mark.parametrize(("start", "severity"), [(8192, "error"), (9001, "error"), (11001, "warning")])
 def test_a_zeroed_range_without_a_checksum(tmp_path, start, severity):
     save_file({name: torch.randn(50, 50) for name in "abcd"}, path := tmp_path / "x.safetensors")
-    with open(path, "r+b") as file:
-        file.seek(start)
-        file.write(bytes(16384))
+    zero_out(path, start, 16384)
 
     report = ckpttools.doctor(path)
 
@@ -193,6 +204,13 @@ def test_the_last_good_step(trainer_run, losses, scales, verdicts):
     assert status == any(verdicts)
 
 
+@pytest.mark.parametrize(("before", "is_nan"), [(0.4, True), (0.0001, False)])
+def test_a_loss_of_zero_where_trainer_logs_no_gradient_norm(before, is_nan):
+    log = [{"step": step, "loss": loss} for step, loss in enumerate([before, 0.0, 0.0])]
+
+    assert [math.isnan(loss) for _, loss in logged_losses(log)] == [False, is_nan, is_nan]
+
+
 def test_a_loss_that_wanders_near_zero_has_not_diverged():
     assert find_divergence([2.0 / 2**n for n in range(15)] + [1e-5] * 60 + [1e-3] * 6) is None
 
@@ -245,3 +263,48 @@ def test_a_lightning_run_with_its_infinite_best_score(tmp_path):
         torch.save(tree, tmp_path / f"epoch=0-step={step}.ckpt")
 
     assert [(c.step, c.status) for c in ckpttools.doctor(tmp_path).checkpoints] == [(5, "good"), (10, "bad")]
+
+
+def test_a_file_whose_data_never_arrived(tmp_path):
+    save_file({name: torch.zeros(50, 50) for name in "ab"}, tmp_path / "x.safetensors")
+
+    assert [(f.code, f.severity) for f in ckpttools.doctor(tmp_path / "x.safetensors").findings] == [
+        ("zeroed", "error")
+    ]
+
+
+def test_a_hole_in_a_torch_file_saved_without_crcs(tmp_path):
+    torch.serialization.set_crc32_options(False)
+    torch.save({"mask_decoder.weight": torch.randn(300, 300)}, path := tmp_path / "x.pt")
+    torch.serialization.set_crc32_options(True)
+    zero_out(path, 65536, 65536)
+
+    (finding,) = ckpttools.doctor(path).findings
+    assert (finding.severity, "65,536 to 131,072" in finding.message) == ("error", True)
+
+
+def test_the_shards_are_the_checksum_of_the_safetensors_beside_them(sample):
+    folder = sample("trainer-zero2")
+    flip_bit(folder / "model.safetensors", 8000)
+
+    (finding,) = findings(ckpttools.doctor(folder))
+
+    assert finding.code == "stale_weights"
+    assert ckpttools.diff(
+        os.path.join(paste(finding), "model.safetensors"), SAMPLES / folder.name / "model.safetensors"
+    ).same
+
+
+def test_a_lossy_repair_does_not_become_the_last_good_step(trainer_run):
+    run = trainer_run(FALLING)
+    os.truncate(run / "checkpoint-300/model.safetensors", 9000)
+
+    copy = paste(findings(ckpttools.doctor(run))[0])
+
+    assert ckpttools.doctor(run).last_good.step == 200
+    assert ckpttools.doctor(copy).last_good is None
+
+
+def test_the_samples_are_diagnosed_as_the_readme_says():
+    assert ckpttools.doctor(SAMPLES / "lora-added-tokens/checkpoint-100").healthy
+    assert [f.code for f in findings(ckpttools.doctor(SAMPLES / "damaged"))] == ["truncated", "crc_mismatch"]

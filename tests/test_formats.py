@@ -202,3 +202,8 @@ def test_names_from_a_file_cannot_drive_the_terminal(tmp_path):
     save_file({"\x1b[2J[bold]x": torch.ones(1)}, tmp_path / "in.safetensors")
 
     assert r"\x1b[2J[bold]x" in ckpt("inspect", tmp_path / "in.safetensors").stdout
+
+
+def test_a_stage3_module_is_not_converted_into_an_empty_model(tmp_path):
+    with pytest.raises(ckpttools.DamagedError, match="zero-to-fp32"):
+        ckpttools.convert(next(SAMPLES.glob("trainer-zero3/*/*model_states.pt")), tmp_path, key="module")

@@ -28,9 +28,9 @@ def large(tmp_path_factory):
     return path
 
 
-def caught_writing(source, folder):
+def caught_writing(source, folder, name="out"):
     """A real `ckpt`, paused once it has begun to write."""
-    command = [*CKPT, "convert", source, folder / "out", "--dtype", "fp16"]
+    command = [*CKPT, "convert", source, folder / name, "--dtype", "fp16"]
     process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | {"CKPT_THREADS": "2"})
     while not any(folder.glob(".out*/new/*")):
         assert process.poll() is None
@@ -221,3 +221,41 @@ def test_a_source_that_changes_during_the_job_is_noticed(tmp_path, small_blocks)
     with pytest.raises(ckpttools.StorageError, match="changed while"):
         ckpttools.convert(source, tmp_path / "out", progress=lambda *_: os.utime(source, (1, 1)))
     assert not (tmp_path / "out").exists()
+
+
+def test_long_names_that_start_alike_do_not_share_staging(large, tmp_path):
+    process = caught_writing(large, tmp_path, "out" * 30 + "1")
+
+    assert ckpt("convert", SAMPLE, tmp_path / ("out" * 30 + "2")).returncode == 0
+    process.kill()
+    process.communicate()
+
+
+def test_files_of_another_tokenizer_are_moved_aside(tmp_path):
+    (tmp_path / "chat_template.jinja").write_text("old")
+
+    for _ in range(2):
+        ckpttools.zero_to_fp32(SAMPLE, tmp_path, overwrite=True)
+
+    assert [path.name for path in tmp_path.glob("chat_template*")] == ["chat_template.jinja.bak"]
+
+
+def test_a_kept_config_that_would_drop_the_head_is_reported(tmp_path):
+    save_file({"embed_tokens.weight": torch.ones(4, 2), "lm_head.weight": torch.zeros(4, 2)}, tmp_path / "in.st")
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/config.json").write_text('{"tie_word_embeddings": true, "vocab_size": 3}')
+
+    (warning,) = ckpttools.convert(tmp_path / "in.st", tmp_path / "out").warnings
+
+    assert "vocab_size should be 4, tie_word_embeddings should be false" in warning
+
+
+def test_one_file_that_other_weights_would_hide(sample):
+    folder = sample("trainer-zero2")
+
+    assert "loads model.safetensors" in ckpttools.zero_to_fp32(folder, folder / "pytorch_model.bin").warnings[0]
+
+
+@pytest.mark.parametrize("output", ["", "x.bin/", "model.gguf"])
+def test_outputs_that_are_surely_mistakes(tmp_path, output):
+    assert ckpt("zero-to-fp32", SAMPLE, output, cwd=tmp_path).returncode == 2

@@ -211,3 +211,36 @@ def test_deepspeed_resumes_with_a_lost_rank_taken_from_the_module(trained, check
         assert result.complete == (case == "z2-fp16")
         assert after["next_losses"][0] == before["next_losses"][0]
         assert after["next_losses"] == pytest.approx(before["next_losses"], rel=0.1)
+
+
+def test_fp32_weights_are_refilled_in_fp32(sample, tmp_path):
+    folder = sample("trainer-zero3")
+    wanted = load_weights(ckpttools.zero_to_fp32(folder, tmp_path / "whole").output)
+    ckpttools.zero_to_fp32(folder, folder)
+    os.truncate(folder / "model.safetensors", 9000)
+
+    assert ckpttools.repair(folder, tmp_path / "out").complete
+    assert_same_tensors(load_weights(tmp_path / "out"), wanted)
+
+
+@pytest.mark.parametrize(
+    "inflict",
+    [
+        lambda folder: os.truncate(folder / "config.json", 50),
+        lambda folder: next(folder.glob("*/zero_pp_rank_1_*model_states.pt")).unlink(),
+        lambda folder: os.truncate(shutil.copy(shard(folder, 0), folder / "ema.pt"), 9000),
+    ],
+    ids=["config", "model-file", "other-torch-file"],
+)
+def test_what_cannot_be_mended_is_not_called_complete(sample, tmp_path, inflict):
+    inflict(folder := sample("trainer-zero3"))
+
+    assert not ckpttools.repair(folder, tmp_path / "out").complete
+
+
+def test_a_hole_in_what_is_left_of_a_cut_storage(tmp_path):
+    flat = torch.randn(40_000)
+    torch.save({"a": flat[:10_000], "b": flat[10_000:20_000], "c": flat[20_000:]}, path := tmp_path / "x.pt")
+    path.write_bytes(path.read_bytes()[:8192] + bytes(8192) + path.read_bytes()[16384:100_000])
+
+    assert statuses(ckpttools.repair(path, tmp_path / "mended.pt")) == {"a": "lost", "b": "exact", "c": "lost"}

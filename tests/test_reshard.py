@@ -91,3 +91,12 @@ def test_any_restriping(data, lengths, ranks):
     wanted = np.concatenate([np.pad(a, (0, -len(a) % ranks)).reshape(ranks, -1 if len(a) else 0)[rank] for a in arrays])
 
     assert_any_run_matches(data, Stripes([InMemory(array, INT64) for array in arrays], ranks).of_rank(rank), wanted)
+
+
+def test_subfolders_come_along(sample, tmp_path):
+    (folder := sample("trainer-zero3") / "additional_chat_templates").mkdir()
+    (folder / "tools.jinja").write_text("{{ tools }}")
+
+    ckpttools.reshard(folder.parent, tmp_path / "out", world_size=3)
+
+    assert (tmp_path / "out/additional_chat_templates/tools.jinja").read_text() == "{{ tools }}"

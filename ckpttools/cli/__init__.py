@@ -60,6 +60,8 @@ def main() -> None:
 
 def _run(arguments: Sequence[str]) -> int:
     own = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    if {"-q", "--quiet", "--json"} & set(own) and own is arguments and own[0] != "resume":
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         status = ckpt.main(list(arguments) or ["--help"], prog_name="ckpt", standalone_mode=False)
         sys.stdout.flush()

@@ -61,11 +61,13 @@ def progress_bar(*, enabled: bool) -> Iterator[Callable[[int, int], None] | None
         yield None
         return
     bars: list[Any] = []
-    started = last_line = time.monotonic()
+    started = last_line = 0.0
 
     def show(done: int, total: int) -> None:
-        nonlocal last_line
+        nonlocal started, last_line
         now = time.monotonic()
+        if not started:  # Planning comes first, and is no part of the rate.
+            started = last_line = now
         if sys.stderr.isatty():
             if not bars:
                 from tqdm import tqdm

@@ -30,7 +30,7 @@ def command(as_json: bool, quiet: bool, **arguments: Any) -> int:
     elif quiet:
         say(str(result.output))
     else:
-        for action in result.actions or ([] if result.lost_files else ["Found nothing to mend."]):
+        for action in result.actions or (["Found nothing to mend."] if result.complete else []):
             say(action)
         names = defaultdict(list)
         for tensor in result.tensors:

@@ -49,6 +49,7 @@ _SAFE_MAKERS: dict[str, Callable[..., Any]] = {
     },
 }
 _PLAIN_TYPES = {f"builtins.{kind.__name__}": kind for kind in (bool, dict, float, int, list, set, str, tuple)}
+_PLAIN_VALUES = _PLAIN_TYPES | {"collections.OrderedDict": collections.OrderedDict, "builtins.Ellipsis": ...}
 _QUANTISED_DTYPES = {"QInt8": "qint8", "QUInt8": "quint8", "QInt32": "qint32", "QUInt4x2": "quint4x2"}
 _NUMPY_MAKER = re.compile(r"numpy(?:\._?core\.(?:multiarray|numeric))?\.(dtype|scalar|_reconstruct|_frombuffer)")
 _NUMPY_CODE = re.compile(r"[biufcSU][0-9]{1,6}")
@@ -125,7 +126,7 @@ class Builder:
             return _import(name) if isinstance(allowed, str) else allowed
         # Not getattr, which would import torch's lazy submodules.
         in_torch = vars(torch).get(name.name) if name.module == "torch" else None
-        return in_torch if isinstance(in_torch, torch.dtype | torch.qscheme) else _PLAIN_TYPES.get(str(name), name)
+        return in_torch if isinstance(in_torch, torch.dtype | torch.qscheme) else _PLAIN_VALUES.get(str(name), name)
 
     def _object(self, recipe: Inert, depth: int) -> Any:
         name = str(recipe.maker) if isinstance(recipe.maker, Global) else ""

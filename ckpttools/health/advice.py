@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ckpttools.errors import CkptError
+from ckpttools.layouts.zero.states import read_model_states, release
 from ckpttools.wording import command
 
 _LOSSES_OF_ONE_FILE = ("corrupt", "crc_mismatch", "empty", "missing_rank", "stale_shard", "truncated")
@@ -24,9 +25,17 @@ def rescue_advice(shard: Path | None, checkpoint: Path) -> str | None:
     """Below stage 3 the model file holds a rounded copy of what each optimizer file holds."""
     if shard is None or not shard.name.endswith("optim_states.pt"):
         return None
-    if not (shard.parent / "mp_rank_00_model_states.pt").exists() or not any(shard.parent.glob("*optim_states.pt")):
+    model_file = shard.parent / "mp_rank_00_model_states.pt"
+    try:
+        model = read_model_states(model_file)
+    except CkptError:
         return None
-    return f"Failing that, {repair_command(checkpoint)} takes that rank's weights from their half-precision copy."
+    if model.count("mp_world_size") not in (None, 1) or model.entries.get("num_experts"):
+        return None
+    others = [path for path in shard.parent.glob("*optim_states.pt") if path != shard]
+    if release(model.entries.get("ds_version")) >= (0, 7) and others:
+        return f"Failing that, {repair_command(checkpoint)} takes that rank's weights from their half-precision copy."
+    return f"Failing that, {command('ckpt', 'convert', model_file, 'half', '--key', 'module')} gives that file's copy."
 
 
 @contextmanager

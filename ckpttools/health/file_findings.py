@@ -13,10 +13,13 @@ from ckpttools.health.advice import repair_command
 from ckpttools.health.report import Finding
 from ckpttools.health.scan import Advance
 from ckpttools.health.survey import Survey, extent_of, survey_file
+from ckpttools.health.zeroed import is_mask
 from ckpttools.tensors.dtypes import to_float32
 from ckpttools.tensors.lazy import LazyTensor
 from ckpttools.tensors.stream import blocks, peek
 from ckpttools.wording import counted, listed
+
+_UNSETTLED = "The file has no checksum to settle it: compare its SHA-256 with its original's."
 
 
 def examine_file(
@@ -53,12 +56,13 @@ def _damage(survey: Survey, repair: str) -> Iterator[Finding]:
         yield Finding("crc_mismatch", "error", path, message, salvage)
     for hole in sorted(set(survey.holes.values()), key=lambda hole: (not hole.is_certain, hole.start))[:3]:
         names = listed((name for name, tensor in survey.tensors.items() if survey.holes.get(tensor) == hole), 3)
-        message = f"{path} holds only zeros from byte {hole.start:,} to {hole.end:,}, cutting across rows of {names}."
+        message = f"{path} holds only zeros from byte {hole.start:,} to {hole.end:,}, in {names}."
         if hole.is_certain:
             yield Finding("zeroed", "error", path, message, salvage)
         else:
-            fix = "The format has no checksum to settle it: compare the file's SHA-256 with its original's."
-            yield Finding("zeroed", "warning", path, message, fix)
+            yield Finding("zeroed", "warning", path, message, _UNSETTLED)
+    if survey.blank:
+        yield Finding("zeroed", "warning", path, f"{path} holds only zeros in {listed(survey.blank, 3)}.", _UNSETTLED)
 
 
 def _non_finite(survey: Survey) -> Iterator[Finding]:
@@ -68,6 +72,7 @@ def _non_finite(survey: Survey) -> Iterator[Finding]:
         name
         for name, tensor in (survey.tensors.items() if survey.non_finite else ())
         if extent_of(tensor)[0] in survey.non_finite
+        and not survey.why_lost(tensor)
         and truly_non_finite(tensor, name in masks or may_be_infinite(name, tensor))
     ]
     if names:
@@ -83,7 +88,7 @@ def non_finite_finding(path: Path, names: list[str]) -> Finding:
 
 def may_be_infinite(name: str, tensor: LazyTensor) -> bool:
     """A best-score-so-far starts at infinity, and attention masks hold it."""
-    return tensor.numel == 1 or "mask" in name
+    return tensor.numel == 1 or is_mask(name)
 
 
 def truly_non_finite(tensor: LazyTensor, allow_infinity: bool) -> bool:

@@ -8,23 +8,27 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ckpttools.errors import CkptError, UnsupportedError
+from ckpttools.formats.detect import detect_format
 from ckpttools.health.advice import repair_command, rescue_advice
 from ckpttools.health.dcp_findings import dcp_findings
 from ckpttools.health.file_findings import examine_file
+from ckpttools.health.loss_record import recorded_losses
 from ckpttools.health.loss_scale import LossScale, loss_scale_in
 from ckpttools.health.report import Finding, errors_in
 from ckpttools.health.scan import Advance
+from ckpttools.health.second_copy import as_saved_beside, disagreeing
 from ckpttools.layouts.checkpoint import Checkpoint
 from ckpttools.layouts.dcp import dcp_folders
+from ckpttools.layouts.key_names import placeholder_names
 from ckpttools.layouts.model_config import embedding_name, text_config
 from ckpttools.layouts.model_folder import ADAPTER_FILES, MODEL_FILES, read_model_folder, weight_files
 from ckpttools.layouts.side_files import ADAPTER_CONFIG, CONFIG, read_side_files
 from ckpttools.layouts.tokenizer import token_ids
 from ckpttools.layouts.zero.files import is_shard_name, list_tag
-from ckpttools.layouts.zero.locate import Located, read_latest
+from ckpttools.layouts.zero.locate import Located, read_latest, tags_in
 from ckpttools.layouts.zero.read import read_zero
 from ckpttools.layouts.zero.states import release
-from ckpttools.storage.source import list_folder
+from ckpttools.storage.source import SourceFile, list_folder
 from ckpttools.storage.text import read_json_object
 from ckpttools.tensors.dtypes import all_finite
 from ckpttools.tensors.lazy import TensorMap
@@ -45,8 +49,24 @@ def tensor_files(folder: Path, tag_folder: Path | None) -> list[Path]:
     if not folder.is_dir():
         return [folder] if os.path.lexists(folder) else []
     paths = list_folder(folder) + (list_folder(tag_folder) if tag_folder and tag_folder != folder else [])
-    is_saved_by_torch = (p for p in paths if p.suffix in TENSOR_SUFFIXES or p.name.startswith("random_states_"))
-    return [path for path in is_saved_by_torch if not path.is_dir() and not path.name.startswith(".")]
+    return [path for path in paths if not path.is_dir() and is_checked(path)]
+
+
+def is_checked(path: Path) -> bool:
+    """Whether doctor and repair look inside. A .bin or .pt beside a model may be anything, such as OpenVINO's."""
+    if path.name.startswith(".") or not (path.suffix in TENSOR_SUFFIXES or path.name.startswith("random_states_")):
+        return False
+    known = ("optimizer", "scheduler", "scaler", "rng_state", "random_states", "training_args")
+    is_weights = path.suffix == ".safetensors" or bool(weight_files([path.name], MODEL_FILES + ADAPTER_FILES))
+    try:
+        return (
+            is_weights
+            or is_shard_name(path.name)
+            or path.name.startswith(known)
+            or bool(detect_format(SourceFile(path)))
+        )
+    except CkptError as error:
+        return not isinstance(error, UnsupportedError)
 
 
 def examine_folder(folder: Path, tag_folder: Path | None, *, quick: bool, advance: Advance | None) -> FolderState:
@@ -54,38 +74,30 @@ def examine_folder(folder: Path, tag_folder: Path | None, *, quick: bool, advanc
     state = FolderState()
     for path in tensor_files(folder, tag_folder):
         survey, findings = examine_file(path, folder, quick=quick, advance=advance)
-        # A .bin or .pt beside a model may be anything: OpenVINO weights, a plain pickle.
-        if (
-            path == folder
-            or _is_expected(path)
-            or not any(f.code in ("unknown_format", "unsupported") for f in findings)
-        ):
-            state.findings += findings
+        state.findings += [f for f in findings if path == folder or f.code != "unsupported"]
         if survey is not None and survey.is_sound:
             state.loss_scale = state.loss_scale or loss_scale_in(survey.tree)
         if survey is not None and path == folder:
             state.findings += _placeholders(survey.tensors, path, folder, has_shards=False)
     if not folder.is_dir():
         return state
-    state.findings += _broken_json(folder)
+    state.findings += [*_broken_json(folder), *recorded_losses(folder)]
     for dcp in dcp_folders(folder):
         state.findings += dcp_findings(dcp, quick=quick, advance=advance)
-    if tag_folder is not None:
-        _examine_zero(state, folder, tag_folder, quick)
+    shards = None if tag_folder is None else _examine_zero(state, folder, tag_folder, quick)
+    has_shards = tag_folder is not None or bool(tags_in(folder))
     names = [path.name for path in list_folder(folder)]
     for families in (MODEL_FILES, ADAPTER_FILES):
         if own := weight_files(names, families):
             damaged = [finding for finding in errors_in(state.findings) if finding.file and finding.file.name in own]
-            state.findings += () if damaged else _model_findings(folder, families, has_shards=tag_folder is not None)
-            if tag_folder is not None:
-                state.findings = [_refillable(f, folder) if f in damaged else f for f in state.findings]
+            if not damaged:
+                state.findings += _model_findings(folder, families, has_shards, None if quick else shards)
+            elif has_shards:
+                is_mendable = [f for f in damaged if f.code != "non_finite" or shards is not None]
+                fix = f"{repair_command(folder)} refills it from the ZeRO shards."
+                state.findings = [replace(f, fix=fix) if f in is_mendable else f for f in state.findings]
+    state.findings = list(dict.fromkeys(state.findings))
     return state
-
-
-def _is_expected(path: Path) -> bool:
-    known = ("optimizer", "scheduler", "scaler", "rng_state", "random_states", "training_args")
-    is_weights = bool(weight_files([path.name], MODEL_FILES + ADAPTER_FILES))
-    return is_weights or is_shard_name(path.name) or path.name.startswith(known) or path.suffix == ".safetensors"
 
 
 def _broken_json(folder: Path) -> Iterator[Finding]:
@@ -97,28 +109,23 @@ def _broken_json(folder: Path) -> Iterator[Finding]:
                 yield Finding.of(error)
 
 
-def _refillable(finding: Finding, folder: Path) -> Finding:
-    if finding.code == "non_finite":
-        return finding
-    return replace(finding, fix=f"{repair_command(folder)} refills it from the ZeRO shards.")
-
-
-def _examine_zero(state: FolderState, folder: Path, tag_folder: Path, quick: bool) -> None:
+def _examine_zero(state: FolderState, folder: Path, tag_folder: Path, quick: bool) -> Checkpoint | None:
+    """Returns the shards' weights if all is well with them."""
     in_shards = [f for f in errors_in(state.findings) if f.file is not None and f.file.parent == tag_folder]
     if folder != tag_folder:
         state.findings += latest_findings(folder, [tag_folder.name], tag_folder.name)
     if any(finding.code != "non_finite" for finding in in_shards):
         state.findings = [_with_module_rescue(f, folder) if f in in_shards else f for f in state.findings]
-        return
+        return None
     try:
         checkpoint = read_zero(Located(tag_folder, folder))
     except UnsupportedError as error:
         message = f"The shards were checked one by one, but not against each other. {error.message}"
         state.findings.append(Finding("unchecked", "warning", error.path, message, error.fix))
-        return
+        return None
     except CkptError as error:
         state.findings.append(_with_module_rescue(Finding.of(error), folder))
-        return
+        return None
     state.world_size = size if isinstance(size := checkpoint.details["world_size"], int) else None
     if checkpoint.details["stage"] == 3:
         state.findings += _missing_model_files(tag_folder)
@@ -126,6 +133,7 @@ def _examine_zero(state: FolderState, folder: Path, tag_folder: Path, quick: boo
         # Those releases left arbitrary bytes in their padding.
         if in_shards and is_old and not quick and _is_finite(checkpoint.tensors):
             state.findings = [f for f in state.findings if not (f in in_shards and "optim_states" in str(f.file))]
+    return None if in_shards else checkpoint
 
 
 def _with_module_rescue(finding: Finding, folder: Path) -> Finding:
@@ -173,10 +181,18 @@ def latest_findings(folder: Path, tags: list[str], best: str | None) -> Iterator
         yield Finding("wrong_latest", "warning", path, message, fix)
 
 
-def _model_findings(folder: Path, families: tuple[str, ...], *, has_shards: bool) -> Iterator[Finding]:
+def _model_findings(
+    folder: Path, families: tuple[str, ...], has_shards: bool, shards: Checkpoint | None
+) -> Iterator[Finding]:
     try:
         model = read_model_folder(folder, families)
         yield from _placeholders(model.tensors, model.files[0], folder, has_shards=has_shards)
+        masters = {} if shards is None else as_saved_beside(shards, is_adapter=model.kind == "adapter")
+        if wrong := disagreeing(model.tensors, masters):
+            message = (
+                f"{model.files[0]} is damaged or from another save: the ZeRO shards disagree on {listed(wrong, 3)}."
+            )
+            yield Finding("stale_weights", "error", model.files[0], message, f"{repair_command(folder)} refills it.")
         if model.kind == "model":
             yield from _vocabulary_findings(model, folder)
         for warning in (warning for warning in model.warnings if "hides the shards" in warning):
@@ -191,13 +207,8 @@ def _model_findings(folder: Path, families: tuple[str, ...], *, has_shards: bool
             yield finding
 
 
-def placeholder_names(tensors: TensorMap) -> list[str]:
-    """ZeRO-3 leaves these where a parameter was not gathered before saving."""
-    return [name for name, tensor in tensors.items() if tensor.shape == (0,) and tensor.dtype.is_float]
-
-
 def _placeholders(tensors: TensorMap, path: Path, folder: Path, *, has_shards: bool) -> Iterator[Finding]:
-    names = [name for name in placeholder_names(tensors) if "weight" in name or "lora_" in name]
+    names = placeholder_names(tensors)
     if is_shard_name(path.name) or (tensors and not names):
         return
     if not tensors and not weight_files([path.name], MODEL_FILES + ADAPTER_FILES):

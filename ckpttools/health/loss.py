@@ -12,6 +12,7 @@ from typing import Any
 _LEVEL_ENTRIES = 5
 _NOISE_ENTRIES = 50
 _FEWEST_ENTRIES = 10
+_WELL_ABOVE_ZERO = 0.01
 
 
 @dataclass(frozen=True)
@@ -39,13 +40,18 @@ def find_divergence(losses: Sequence[float]) -> Divergence | None:
 
 
 def logged_losses(log_history: Any) -> list[tuple[int, float]]:
-    """(step, loss) from Trainer's log. By default Trainer logs a NaN loss as 0.0, which only `grad_norm` betrays."""
-    losses = []
+    """(step, loss) from Trainer's log. By default Trainer logs a NaN loss as 0.0, which `grad_norm` betrays.
+
+    Where none is logged, a fall to exactly 0.0 from well above it does.
+    """
+    losses, last_nonzero = [], 0.0
     for entry in log_history if isinstance(log_history, list) else ():
         if isinstance(entry, dict) and "loss" in entry and type(entry.get("step")) is int:
             loss = _number(entry["loss"])
-            is_masked = loss == 0 and not math.isfinite(_number(entry.get("grad_norm") or 0))
-            losses.append((entry["step"], math.nan if is_masked else loss))
+            norm = entry.get("grad_norm")
+            is_masked = last_nonzero > _WELL_ABOVE_ZERO if norm is None else not math.isfinite(_number(norm))
+            losses.append((entry["step"], math.nan if loss == 0 and is_masked else loss))
+            last_nonzero = loss or last_nonzero
     return losses
 
 

@@ -8,18 +8,20 @@ from contextlib import suppress
 from pathlib import Path
 
 from ckpttools.errors import CkptError, MismatchError, StorageError
-from ckpttools.health.folder_findings import placeholder_names
 from ckpttools.health.salvage import RepairPlan, TensorOutcome, outcomes, plan_mended
+from ckpttools.health.second_copy import disagreeing
 from ckpttools.health.survey import Survey, survey_file
+from ckpttools.layouts.key_names import placeholder_names
 from ckpttools.layouts.model_folder import INDEX_SUFFIX, read_weight_map
 from ckpttools.layouts.model_plan import index_bytes, plan_weights
 from ckpttools.storage.source import SourceFile
-from ckpttools.tensors.lazy import TensorMap, cast
+from ckpttools.tensors.dtypes import DType
+from ckpttools.tensors.lazy import TensorMap, cast, cast_floats
 from ckpttools.tensors.writer import plan_copy
 from ckpttools.wording import counted
 
-FromShards = Callable[[], TensorMap]
-"""The same weights, in the training's dtype, from the ZeRO shards beside them. Empty if there are none."""
+FromShards = Callable[[], tuple[TensorMap, DType]]
+"""The same weights from the ZeRO shards beside them, if there are any, and the dtype of a file made of them."""
 
 _SHARD_NUMBERS = re.compile(r"-(\d+)-of-(\d+)")
 _SHARDS = "the ZeRO shards"
@@ -62,14 +64,18 @@ def _repair_file(plan: RepairPlan, path: Path, listed: list[str] | None, from_sh
     """`listed` is what an index says that the file holds."""
     survey = surveyed(path, plan)
     if survey is None or not survey.tensors:
-        _replace_file(plan, path, listed, from_shards())
-        return
-    placeholders = placeholder_names(survey.tensors)
-    wanted = [*survey.lost_names(), *placeholders]
-    spare = from_shards() if wanted else {}
+        _replace_file(plan, path, listed, cast_floats(*from_shards()))
+    else:
+        repair_surveyed(plan, survey, from_shards()[0])
+
+
+def repair_surveyed(plan: RepairPlan, survey: Survey, spare: TensorMap) -> None:
+    """`spare` is a second copy of the weights, as far as there is one."""
+    path, lost, placeholders = survey.file.path, survey.lost_names(), placeholder_names(survey.tensors)
+    wanted = [*lost, *placeholders, *disagreeing({n: t for n, t in survey.tensors.items() if n not in lost}, spare)]
     refills = {name: cast(spare[name], survey.tensors[name].dtype) for name in wanted if name in spare}
     refills = {n: t for n, t in refills.items() if survey.tensors[n].shape in (t.shape, (0,)) and t.numel}
-    hollow = {name for name in placeholders if name not in refills and name not in spare and "weight" in name}
+    hollow = {name for name in placeholders if name not in refills and name not in spare}
     describe_mending(survey, plan)
     if refills:
         plan.actions.append(f"Refilled {counted(len(refills), 'tensor')} of {path} from {_SHARDS}.")

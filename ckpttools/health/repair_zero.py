@@ -77,7 +77,7 @@ def repair_tag(plan: RepairPlan, tag_folder: Path, prefix: str) -> bool:
             plan.files[prefix + path.name] = plan_mended(survey, {})
             plan.tensors += outcomes(survey, {})
     lost = [outcome for outcome in plan.tensors if outcome.status == "lost" and outcome.file.parent == tag_folder]
-    return not any(path.parent == tag_folder for path in plan.lost_files) and all("state." in t.name for t in lost)
+    return not any(path.parent == tag_folder for path in plan.lost_files) and all(t.is_optimizer_state for t in lost)
 
 
 def _as_flat_checkpoint(files: RankFiles, surveys: dict[Path, Survey | None]) -> _FlatCheckpoint | None:

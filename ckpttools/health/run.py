@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -16,10 +15,12 @@ from ckpttools.health.folder_findings import examine_folder, latest_findings, te
 from ckpttools.health.loss import find_divergence, logged_losses
 from ckpttools.health.loss_scale import ScaleHistory
 from ckpttools.health.report import CheckpointReport, Finding, RunReport, errors_in
-from ckpttools.health.saves import TRAINER_STATE, Save, find_saves
+from ckpttools.health.saves import Save, find_saves
 from ckpttools.health.scan import Advance
 from ckpttools.layouts.dcp import dcp_folders
 from ckpttools.layouts.model_folder import ADAPTER_FILES, MODEL_FILES, weight_files
+from ckpttools.layouts.run_names import TRAINER_STATE, random_states
+from ckpttools.layouts.zero.locate import tags_in
 from ckpttools.storage.source import list_folder
 from ckpttools.storage.text import read_json_object
 from ckpttools.tensors.stream import Progress
@@ -33,9 +34,10 @@ _REASONS = {
     "non_finite": "NaN or infinity",
     "missing_tag": "named by `latest` but gone",
     "placeholders": "weights only in the shards",
+    "lost_in_repair": "incomplete repair",
     "wrong_latest": "wrong `latest`",
 }
-_TRAINING_FAULTS = ("loss_scale", "loss_spike", "nan_loss", "non_finite")
+TRAINING_FAULTS = ("loss_scale", "loss_spike", "nan_loss", "non_finite")
 
 
 def examine_run(path: Path, *, quick: bool = False, progress: Progress | None = None) -> RunReport:
@@ -50,7 +52,12 @@ def examine_run(path: Path, *, quick: bool = False, progress: Progress | None = 
     ]
     if not saves and not files:
         message = f"{path} holds no checkpoints and no weights."
-        raise NotFoundError("no_weights", message, "Pass the folder that the training saved into.", path)
+        raise NotFoundError(
+            "no_weights",
+            message,
+            "Pass the folder that the training saved into; under Lightning, lightning_logs/version_N.",
+            path,
+        )
     advance = _counting(files, progress)
     history = ScaleHistory()
     reports = [_examine_save(save, history, saves, quick, advance) for save in saves]
@@ -58,7 +65,9 @@ def examine_run(path: Path, *, quick: bool = False, progress: Progress | None = 
     good = [report for report in reports if report.status == "good"]
     last_good = good[-1] if good else None
     if any(save.tag_folder == save.path and save.path.parent == path for save in saves):
-        findings += latest_findings(path, [report.path.name for report in good], good[-1].path.name if good else None)
+        # With no good tag, any that exists is as right as another.
+        tags = [report.path.name for report in good] or tags_in(path)
+        findings += latest_findings(path, tags, tags[-1] if tags else None)
     reports = [replace(r, findings=[_with_way_back(f, r, path, good) for f in r.findings]) for r in reports]
     losses = next(filter(None, (_losses(folder) for folder in [*(s.path for s in reversed(saves)), path])), [])
     plotted = [(step, loss if math.isfinite(loss) else None) for step, loss in losses]
@@ -99,7 +108,7 @@ def _examine_save(
     recent_overflow = scale is not None and history.fell_recently(scale)
     if scale is not None and not errors_in(findings):
         history.accept(scale)
-    ranks = len(matching(names, "rng_state*.pth") or matching(names, "random_states_*.pkl"))
+    ranks = len(random_states(names, save.framework))
     return replace(
         _report(save, findings),
         world_size=state.world_size or ranks or None,
@@ -150,9 +159,10 @@ def _missing_files(save: Save, names: list[str], is_model_only: bool) -> Iterato
         missing += [] if "scheduler.pt" in names or is_sharded or is_model_only else ["scheduler.pt"]
     elif save.framework == "accelerate":
         missing += [] if has_optimizer else ["optimizer.bin"]
-        missing += [] if matching(names, "random_states_*.pkl") else ["random_states_0.pkl"]
-    ranks = {int(m[1]) for name in names if (m := re.fullmatch(r"(?:rng_state|random_states)_(\d{1,6})\.\w+", name))}
-    if absent := sorted(set(range(max(ranks, default=0))) - ranks):
+        missing += [] if random_states(names, save.framework) else ["random_states_0.pkl"]
+    ranks = random_states(names, save.framework)
+    expects_one = save.framework == "trainer" and not (missing or is_model_only)
+    if absent := sorted(set(range(max(ranks, default=int(expects_one)))) - ranks.keys()):
         message = f"{save.path} has no random state for rank {listed(absent)}, so a resume will not replay exactly."
         yield Finding("missing_file", "warning", save.path, message, "Copy those files from their nodes.")
     if missing:
@@ -183,6 +193,7 @@ def _with_way_back(finding: Finding, report: CheckpointReport, run: Path, good: 
     if not earlier or finding.severity != "error" or "`ckpt " in finding.fix:
         return finding
     step, is_fp16 = earlier[-1].step, finding.code == "loss_scale" or report.loss_scale is not None
-    changes = [*(["--fp32"] if is_fp16 else []), "--lr-scale", "0.5"] if finding.code in _TRAINING_FAULTS else []
-    resume = f"Resume from step {step}: {command('ckpt', 'resume', run, '--step', step, *changes)}."
+    changes = [*(["--fp32"] if is_fp16 else []), "--lr-scale", "0.5"] if finding.code in TRAINING_FAULTS else []
+    resume = f"Resume from step {step}: {command('ckpt', 'resume', run, '--step', step, *changes)}"
+    resume += ", then ` -- ` and your launch command unless `ckpt run` recorded it."
     return replace(finding, fix=resume if changes else f"{finding.fix} {resume}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -12,9 +13,10 @@ from ckpttools.formats.safetensors import plan_safetensors
 from ckpttools.formats.torch_write import plan_torch_file
 from ckpttools.formats.tree import MAX_NESTING, Inert, SavedTensor, Size
 from ckpttools.health.survey import Survey, extent_of
-from ckpttools.tensors.lazy import LazyTensor, TensorMap, Window
+from ckpttools.tensors.lazy import Cast, LazyTensor, TensorMap, Window
 from ckpttools.tensors.writer import FilePlan, plan_copy
 
+Status = Literal["exact", "reduced_precision", "lost"]
 _LOST = object()
 
 
@@ -22,11 +24,15 @@ _LOST = object()
 class TensorOutcome:
     file: Path
     name: str
-    status: Literal["exact", "reduced_precision", "lost"]
+    status: Status
     detail: str = ""
     """Where it was recovered from, or why it is lost; empty if it was simply kept."""
     nbytes: int = 0
     """What was recovered of it."""
+
+    @property
+    def is_optimizer_state(self) -> bool:
+        return bool(re.search(r"(^|[._])state\.(\d+|\*)", self.name))
 
 
 @dataclass
@@ -44,12 +50,15 @@ def outcomes(survey: Survey, refills: TensorMap, source: str = "") -> list[Tenso
     found = []
     for name, tensor in survey.tensors.items():
         if name in refills:
-            found.append(TensorOutcome(survey.file.path, name, "exact", f"from {source}", refills[name].nbytes))
+            is_widened = isinstance(new := refills[name], Cast) and new.base.dtype.itemsize < new.dtype.itemsize
+            status: Status = "reduced_precision" if is_widened else "exact"
+            found.append(TensorOutcome(survey.file.path, name, status, f"from {source}", new.nbytes))
         elif why := survey.why_lost(tensor):
             found.append(TensorOutcome(survey.file.path, name, "lost", why))
         else:
             is_checked = survey.format != "torch-zip" or survey.is_whole(extent_of(tensor)[0])
             detail = "" if is_checked else "its checksum was cut off"
+            detail = "suspect: a long run of zeros" if tensor in survey.holes or name in survey.blank else detail
             found.append(TensorOutcome(survey.file.path, name, "exact", detail, tensor.nbytes))
     return found
 

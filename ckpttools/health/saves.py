@@ -6,7 +6,6 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from fnmatch import filter as matching
 from pathlib import Path
 
 from ckpttools.errors import CkptError
@@ -14,14 +13,14 @@ from ckpttools.formats.detect import read_torch_file
 from ckpttools.formats.tree import mapping_of
 from ckpttools.health.report import Framework
 from ckpttools.layouts.dcp import is_dcp_folder
+from ckpttools.layouts.run_names import TRAINER_CHECKPOINT, TRAINER_STATE, random_states
 from ckpttools.layouts.zero.files import is_tag_folder, list_tag
 from ckpttools.layouts.zero.locate import read_latest, tags_in
 from ckpttools.storage.source import list_folder
 from ckpttools.storage.text import child_named, read_json_object
 from ckpttools.wording import natural_order
 
-TRAINER_STATE = "trainer_state.json"
-_TRAINER_NAME = re.compile(r"checkpoint-\d+")
+_SIGNS_OF_TRAINER = {TRAINER_STATE, "training_args.bin", "scheduler.pt"}
 _STEP_IN_NAME = re.compile(r"(?:step|checkpoint)[-_=]?([0-9]{1,18})")
 
 
@@ -52,7 +51,8 @@ def find_saves(path: Path) -> list[Save]:
 def _saves_in(run: Path) -> list[Save]:
     saves = []
     for child in list_folder(run):
-        if child.name.startswith("."):
+        # A mended copy stands in for a checkpoint only when the user names it.
+        if child.name.startswith((".", "repaired-")):
             continue
         if child.suffix == ".ckpt" and not child.is_dir():
             saves.append(Save(_step_in(child.name) or _recorded_step(child), child, "lightning"))
@@ -71,9 +71,11 @@ def _as_save(folder: Path) -> Save | None:
         return Save(_step_of_tag(folder), folder, "deepspeed", folder)
     name, names = folder.resolve().name, [child.name for child in list_folder(folder)]
     framework: Framework
-    if matching(names, "random_states_*.pkl") or (TRAINER_STATE not in names and "optimizer.bin" in names):
+    if random_states(names, "accelerate") or (TRAINER_STATE not in names and "optimizer.bin" in names):
         framework = "accelerate"
-    elif _is_trainer_checkpoint(folder) or _TRAINER_NAME.fullmatch(folder.name):
+    elif "latest" in names and TRAINER_CHECKPOINT.fullmatch(name) and not _SIGNS_OF_TRAINER & set(names):
+        framework = "deepspeed"  # A loop of the user's own that borrows Trainer's folder names.
+    elif _is_trainer_checkpoint(folder) or TRAINER_CHECKPOINT.fullmatch(folder.name):
         framework = "trainer"
     elif name.endswith(".ckpt") and tags_in(folder):
         framework = "lightning"
@@ -92,10 +94,10 @@ def _as_save(folder: Path) -> Save | None:
 def _is_trainer_checkpoint(folder: Path) -> bool:
     """A run folder can hold trainer_state.json and the final model too, but no optimizer or random state."""
     names = [child.name for child in list_folder(folder)]
-    if any(map(_TRAINER_NAME.fullmatch, names)):
+    if any(map(TRAINER_CHECKPOINT.fullmatch, names)):
         return False
-    has_state = bool(matching(names, "rng_state*.pth")) or {"optimizer.pt", "scheduler.pt"} & set(names)
-    return bool(_TRAINER_NAME.fullmatch(folder.resolve().name) or (TRAINER_STATE in names and has_state))
+    has_state = random_states(names, "trainer") or {"optimizer.pt", "scheduler.pt"} & set(names)
+    return bool(TRAINER_CHECKPOINT.fullmatch(folder.resolve().name) or (TRAINER_STATE in names and has_state))
 
 
 def _tag_of(folder: Path) -> Path | None:

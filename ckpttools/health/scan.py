@@ -30,6 +30,8 @@ class Scan:
     non_finite: set[Record] = field(default_factory=set)
     zero_runs: dict[Record, list[tuple[int, int]]] = field(default_factory=dict)
     """Byte ranges within each record, of whole pages; sought only where no CRC speaks for the data."""
+    has_data: set[Record] = field(default_factory=set)
+    """Of the records without a CRC, those that are not all zeros."""
 
 
 def scan(contents: Iterable[Stored], advance: Advance | None = None) -> Scan:
@@ -48,7 +50,9 @@ def scan(contents: Iterable[Stored], advance: Advance | None = None) -> Scan:
                     result.corrupt.add(record)
                     return
                 if record.crc is None:
-                    runs += _zero_pages(raw, start, record.offset)
+                    runs += _zero_pages(raw, start, record.data_offset())
+                    if record not in result.has_data and (raw[:64].any() or raw.any()):
+                        result.has_data.add(record)
                 else:
                     crc = crc32(raw.data, crc)
                 if not all_finite(raw.view(stored.dtype.carrier), stored.dtype):

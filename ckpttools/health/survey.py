@@ -15,7 +15,7 @@ from ckpttools.formats.torch_read import TorchFile, read_legacy_layout, read_zip
 from ckpttools.formats.tree import SavedTensor
 from ckpttools.formats.zip_salvage import is_directory_sound, walk_zip
 from ckpttools.health.scan import Advance, scan
-from ckpttools.health.zeroed import Hole, find_hole
+from ckpttools.health.zeroed import Hole, find_hole, is_never_all_zeros
 from ckpttools.storage.records import Record
 from ckpttools.storage.source import SourceFile
 from ckpttools.tensors.dtypes import UINT8
@@ -41,6 +41,8 @@ class Survey:
     corrupt: set[Record] = field(default_factory=set)
     non_finite: set[Record] = field(default_factory=set)
     holes: dict[LazyTensor, Hole] = field(default_factory=dict)
+    blank: list[str] = field(default_factory=list)
+    """Weight matrices that are all zeros, which is odd but no proof."""
     orphans: set[LazyTensor] = field(default_factory=set)
     """An optimizer fails on half of a parameter's state, but starts afresh on none, so these go too."""
 
@@ -141,21 +143,44 @@ def _legacy(file: SourceFile) -> Survey:
 
 
 def _read_data(survey: Survey, advance: Advance | None) -> None:
-    result = scan((s for s in survey.contents if s.record not in survey.absent and survey.is_whole(s.record)), advance)
+    present = (_present_part(survey, stored) for stored in survey.contents if stored.record not in survey.absent)
+    result = scan(present, advance)
     survey.corrupt |= result.corrupt
     survey.non_finite = result.non_finite - result.corrupt
-    for name, tensor in survey.tensors.items() if result.zero_runs else ():
+    unchecked = {
+        name: tensor
+        for name, tensor in survey.tensors.items()
+        if extent_of(tensor)[0].crc is None and tensor.numel and not survey.why_lost(tensor)
+    }
+    holes = set()
+    for name, tensor in unchecked.items():
         record, first, end = extent_of(tensor)
         runs = result.zero_runs.get(record, []) if end - first == tensor.nbytes else []
         if hole := find_hole(name, tensor, record, first, runs):
-            survey.holes[tensor] = hole
-    # A hole swallows whole tensors between its ends, and they look like any other tensor of zeros.
-    holes = [hole for hole in survey.holes.values() if hole.is_certain]
-    for hole in {_whole_run(survey.file, hole) for hole in holes}:
-        for tensor in survey.tensors.values():
-            record, first, end = extent_of(tensor)
-            if record.offset + first < hole.end - 4 and hole.start + 4 < record.offset + end:
-                survey.holes[tensor] = hole
+            holes.add(_whole_run(survey.file, hole))
+    blank = [name for name, tensor in unchecked.items() if extent_of(tensor)[0] not in result.has_data]
+    survey.blank = [name for name in blank if is_never_all_zeros(name, unchecked[name])]
+    if len(blank) == len(survey.tensors) and len(survey.blank) > 1:
+        holes = {Hole(min(extent_of(t)[0].data_offset() for t in unchecked.values()), survey.file.size, True)}
+    for hole in sorted(holes, key=lambda hole: hole.is_certain):
+        inside = [name for name, tensor in unchecked.items() if _overlaps(tensor, hole)]
+        # No training zeroes part of one matrix and all of its neighbour.
+        verdict = replace(hole, is_certain=hole.is_certain or bool(set(inside) & set(survey.blank)))
+        survey.holes |= {unchecked[name]: verdict for name in inside}
+    survey.blank = [name for name in survey.blank if unchecked[name] not in survey.holes]
+
+
+def _present_part(survey: Survey, stored: Stored) -> Stored:
+    if survey.is_whole(stored.record):
+        return stored
+    count = max(0, survey.file.size - stored.record.offset) // stored.dtype.itemsize
+    return Stored(stored.record, stored.dtype, (count,))
+
+
+def _overlaps(tensor: LazyTensor, hole: Hole) -> bool:
+    """By more than the zero bytes that a neighbouring value can have of its own."""
+    record, first, end = extent_of(tensor)
+    return record.data_offset() + first < hole.end - 4 and hole.start + 4 < record.data_offset() + end
 
 
 def _whole_run(file: SourceFile, hole: Hole) -> Hole:
@@ -170,4 +195,4 @@ def _whole_run(file: SourceFile, hole: Hole) -> Hole:
         end += len(after) - len(kept := after.lstrip(b"\0"))
         if kept:
             break
-    return Hole(start, end, is_certain=True)
+    return Hole(start, end, hole.is_certain)

@@ -12,8 +12,9 @@ from ckpttools.storage.records import Record
 from ckpttools.storage.sink import PAGE_BYTES
 from ckpttools.tensors.lazy import LazyTensor
 
-# Triangular masks and the moments of flat groups have long runs of zeros that end anywhere.
-_RAGGED_BY_NATURE = re.compile(r"mask|attn\.bias|attention\.bias|exp_avg|momentum|state\.|_groups")
+# The moments of flat groups have long runs of zeros that end anywhere.
+_FLAT_STATE = re.compile(r"(^|[._])state\.\d+\.|exp_avg|momentum|_groups(_flat)?\.\d")
+_MASK = re.compile(r"(mask\w*|(attn|attention)\.(masked_)?bias)$")
 _SECTOR_BYTES = 512
 _CHANCE_ZERO_BYTES = 16
 _NEIGHBOURS_BYTES = 64
@@ -28,11 +29,24 @@ class Hole:
     """It starts or ends on a sector boundary, as a lost write does and training does not."""
 
 
+def is_mask(name: str) -> bool:
+    """Masks hold infinity, and zeros that end anywhere."""
+    return bool(_MASK.search(name))
+
+
+def is_never_all_zeros(name: str, tensor: LazyTensor) -> bool:
+    """True of a weight matrix, but for the few that start at zero."""
+    is_matrix = tensor.dtype.is_float and len(tensor.shape) > 1 and tensor.nbytes >= PAGE_BYTES
+    return is_matrix and not (
+        re.search(r"lora_(B|embedding_A)|bias", name) or _FLAT_STATE.search(name) or is_mask(name)
+    )
+
+
 def find_hole(
     name: str, tensor: LazyTensor, record: Record, first_byte: int, runs: list[tuple[int, int]]
 ) -> Hole | None:
     """`tensor` lies contiguously at `first_byte` of `record`, in which `runs` are the pages of zeros."""
-    if not tensor.dtype.is_float or not tensor.numel or _RAGGED_BY_NATURE.search(name):
+    if not tensor.dtype.is_float or not tensor.numel or _FLAT_STATE.search(name) or is_mask(name):
         return None
     last_byte = first_byte + tensor.nbytes
     row_bytes = tensor.dtype.itemsize * (tensor.shape[-1] if tensor.shape else 1)
@@ -46,13 +60,13 @@ def find_hole(
         cuts = [e for e in cuts if _CHANCE_ZERO_BYTES < (e - first_byte) % row_bytes < row_bytes - _CHANCE_ZERO_BYTES]
         if cuts:
             # A neighbouring value can end or begin with zero bytes of its own.
-            aligned = any((record.offset + edge + 3) % _SECTOR_BYTES <= 6 for edge in cuts)
-            return Hole(record.offset + start, record.offset + end, aligned)
+            aligned = any((record.data_offset() + edge + 3) % _SECTOR_BYTES <= 6 for edge in cuts)
+            return Hole(record.data_offset() + start, record.data_offset() + end, aligned)
     return None
 
 
 def _bytes(record: Record, start: int, end: int) -> bytes:
-    start, end = max(0, start), min(record.nbytes, end)
+    start, end = max(0, start), min(record.nbytes, end, record.file.size - record.data_offset())
     data = bytearray(max(0, end - start))
     record.read_into(start, memoryview(data))
     return bytes(data)

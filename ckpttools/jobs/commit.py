@@ -30,6 +30,8 @@ class Commit:
     progress: Progress | None = None
     before_commit: Callable[[Path], None] | None = None
     """Given the staged folder, on one rank. If it raises, there is no output."""
+    source: object = None
+    """Facts about the input that all ranks must agree on. A run that is still saving can give each another one."""
 
 
 def write_plan(plan: ModelPlan, commit: Commit, team: Team | None = None) -> list[str]:
@@ -38,7 +40,7 @@ def write_plan(plan: ModelPlan, commit: Commit, team: Team | None = None) -> lis
     with ExitStack() as stack:
         staging = stack.enter_context(staged(commit.output)) if team.rank == 0 else None
         stack.enter_context(write_failures_explained(commit.output))
-        folder = _agree(team, plan, staging.folder if staging else None)
+        folder = _agree(team, plan, commit.source, staging.folder if staging else None)
         for parent in {(folder / name).parent for name in plan.sizes} - {folder}:
             parent.mkdir(parents=True, exist_ok=True)
         mine = divide({name: file.nbytes for name, file in plan.weights.items()}, team.size)[team.rank]
@@ -65,16 +67,16 @@ def write_plan(plan: ModelPlan, commit: Commit, team: Team | None = None) -> lis
     return non_finite
 
 
-def _agree(team: Team, plan: ModelPlan, own_folder: Path | None) -> Path:
+def _agree(team: Team, plan: ModelPlan, source: object, own_folder: Path | None) -> Path:
     """Rank 0's staging folder, once every rank is known to have the same plan and to see that folder."""
     if team.size == 1 and own_folder is not None:
         return own_folder
-    layout = [(name, [(p.name, p.offset, p.end) for p in file.placements]) for name, file in plan.weights.items()]
-    answers = team.exchange((own_folder, hashlib.sha256(repr(layout).encode()).digest()))
+    layout = [(name, [(p.name, p.offset, p.tensor) for p in file.placements]) for name, file in plan.weights.items()]
+    answers = team.exchange((own_folder, hashlib.sha256(repr((source, layout)).encode()).digest()))
     folder = answers[0][0]
     if any(digest != answers[0][1] for _, digest in answers):
-        message = "The ranks planned different outputs."
-        raise MismatchError("ranks_disagree", message, "Give every node the same command and the same files.")
+        message = "The ranks found different inputs, or planned different outputs."
+        raise MismatchError("ranks_disagree", message, "Give every node the same command, naming one checkpoint.")
     if folder is None or not folder.is_dir():
         message = f"Rank {team.rank} cannot see {folder}, which rank 0 created."
         raise OutputError("not_shared", message, "Choose an output on a file system that all nodes share.", folder)

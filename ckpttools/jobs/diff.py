@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ckpttools.errors import UsageError
+from ckpttools.errors import NotFoundError, UsageError
 from ckpttools.layouts.checkpoint import Checkpoint
 from ckpttools.layouts.model_config import embedding_name, without_tied_head
 from ckpttools.layouts.open import open_checkpoint
@@ -68,6 +68,9 @@ def diff(
     with logging_retries() as retries:
         first, second = (open_checkpoint(path, HubOptions(revision, cache_dir, token)) for path in (a, b))
         left, right = _with_tied_head(first, second), _with_tied_head(second, first)
+        if not (left or right):
+            message = f"Neither {first.path} nor {second.path} holds a tensor, and only tensors are compared."
+            raise NotFoundError("no_weights", message, "Read them with `ckpttools.load`.", first.path)
         pairs = {name: (tensor, right[name]) for name, tensor in left.items() if name in right}
         tallies = _compare(
             {name: pair for name, pair in pairs.items() if pair[0].shape == pair[1].shape}, atol, progress

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
 
 from ckpttools.errors import UsageError
-from ckpttools.storage.hub import HubOptions, StrPath
+from ckpttools.storage.hub import HubOptions, StrPath, local_path
 from ckpttools.tensors.dtypes import DType, parse_output_dtype
 from ckpttools.tensors.stream import Progress
 from ckpttools.wording import parse_size
 
 _FORMAT_BY_SUFFIX = {".safetensors": "safetensors", ".bin": "torch", ".pt": "torch", ".pth": "torch"}
-_DEFAULT_SHARD_BYTES = 5 * 10**9
+DEFAULT_SHARD_BYTES = 5 * 10**9
 
 
 class WriteOptions(TypedDict, total=False):
@@ -68,13 +69,24 @@ def names_one_file(output: Path) -> bool:
     return output.suffix.lower() in _FORMAT_BY_SUFFIX
 
 
+def output_path(output: StrPath) -> Path:
+    path, typed = local_path(output), os.fspath(output)
+    if not typed.strip():
+        raise UsageError("The output is an empty string.", "Give a path; `.` is the current folder.")
+    if typed.endswith("/") and names_one_file(path):
+        raise UsageError(f"{typed} is named like a file, but typed like a folder.", "Drop the slash or the suffix.")
+    if path.suffix.lower() in (".gguf", ".onnx", ".ckpt", ".h5", ".npz"):
+        raise UsageError(f"ckpt does not write {path.suffix} files.", "Use a folder, .safetensors, .bin, .pt or .pth.")
+    return path
+
+
 def check_options(options: WriteOptions) -> OutputSettings:
     if unknown := options.keys() - WriteOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     dtype, file_format = options.get("dtype"), options.get("file_format")
     if file_format not in (None, "safetensors", "torch"):
         raise UsageError(f"{file_format!r} is not a file format.", "Use safetensors or torch.")
-    size = options.get("max_shard_size", _DEFAULT_SHARD_BYTES)
+    size = options.get("max_shard_size", DEFAULT_SHARD_BYTES)
     return OutputSettings(
         dtype=None if dtype is None else parse_output_dtype(dtype),
         file_format=file_format,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +13,10 @@ from ckpttools.formats.tree import mapping_of
 from ckpttools.jobs.commit import Commit, write_plan
 from ckpttools.layouts.destination import require_new_output
 from ckpttools.layouts.model_plan import ModelPlan
+from ckpttools.layouts.run_names import random_state_name, random_states
 from ckpttools.layouts.zero.consolidate import Reading
-from ckpttools.layouts.zero.files import list_tag, ranks_in_name
-from ckpttools.layouts.zero.locate import Located, locate_tag
+from ckpttools.layouts.zero.files import is_tag_folder, list_tag, ranks_in_name
+from ckpttools.layouts.zero.locate import Located, holds_zero_checkpoint, locate_tag
 from ckpttools.layouts.zero.read import has_experts, model_files
 from ckpttools.layouts.zero.reshard import reshard_ranks
 from ckpttools.layouts.zero.states import ModelStates
@@ -25,8 +25,6 @@ from ckpttools.storage.source import SourceFile, list_folder, logging_retries
 from ckpttools.storage.staging import clear_stale_staging, require_space
 from ckpttools.tensors.stream import Progress
 from ckpttools.tensors.writer import plan_copy
-
-_RANDOM_STATE = re.compile(r"(rng_state)(?:_(\d+))?\.pth|(random_states)_(\d+)\.pkl")
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ def reshard(
     with logging_retries() as retries:
         located = locate_tag(existing_path(checkpoint), tag)
         reading = Reading(False, trust_shards, [] if dry_run else clear_stale_staging(target))
-        require_new_output(target, located.tag_folder, is_folder=True)
+        require_new_output(target, located.folder, is_folder=True)
         files = list_tag(located.tag_folder)
         models = model_files(files, trust_shards=trust_shards)
         if has_experts(files, models[0]):
@@ -79,7 +77,7 @@ def reshard(
         for rank, model in enumerate(models):
             for file, tree in reshard_ranks(files.of_mp_rank(rank), model, world_size // len(models), reading):
                 plan.weights[f"{name}/{file}"] = plan_torch_file(tree, keep_views=True)
-        for copy_name, path in _side_files(located, name, world_size):
+        for copy_name, path in _side_files(located, name, world_size, reading.warnings):
             plan.weights[copy_name] = plan_copy(SourceFile(path))
         require_space(target, sum(plan.sizes.values()))
         if not dry_run and write_plan(plan, Commit(target, allow_non_finite=True, progress=progress)):
@@ -97,21 +95,26 @@ def reshard(
     )
 
 
-def _side_files(located: Located, tag: str, world_size: int) -> Iterator[tuple[str, Path]]:
+def _side_files(located: Located, tag: str, world_size: int, warnings: list[str]) -> Iterator[tuple[str, Path]]:
     """Everything but the rank files. New ranks take the random state of the old ones in turn."""
-    places = {located.folder: "", located.tag_folder: f"{tag}/"}
-    for folder, prefix in places.items():
-        random_states: dict[str, dict[int, Path]] = {}
-        for path in (path for path in list_folder(folder) if path.is_file()):
-            if match := _RANDOM_STATE.fullmatch(path.name):
-                random_states.setdefault(match[1] or match[3], {})[int(match[2] or match[4] or 0)] = path
-            elif path.name != "latest" and ranks_in_name(path.name) is None:
-                yield prefix + path.name, path
-        for kind, by_rank in random_states.items():
-            old = [by_rank[rank] for rank in sorted(by_rank)]
-            for rank in range(world_size):
-                number = "" if world_size == 1 and kind == "rng_state" else f"_{rank}"
-                yield f"{prefix}{kind}{number}{old[0].suffix}", old[rank % len(old)]
+    waiting = {located.folder: "", located.tag_folder: f"{tag}/"}
+    while waiting:
+        folder, prefix = waiting.popitem()
+        paths = {path.name: path for path in list_folder(folder)}
+        for framework in ("trainer", "accelerate"):
+            by_rank = random_states(paths, framework)
+            old = [paths.pop(name) for name in by_rank.values()]
+            if old and max(by_rank) >= len(old):
+                warnings.append(f"{folder} lacks the random state of some ranks; the others' is used in its place.")
+            for rank in range(world_size if old else 0):
+                yield prefix + random_state_name(framework, rank, world_size), old[rank % len(old)]
+        for name, path in paths.items():
+            if path.is_file() and name != "latest" and ranks_in_name(name) is None:
+                yield prefix + name, path
+            elif path.is_dir() and not (name.startswith(".") or path.is_symlink() or holds_zero_checkpoint(path)):
+                waiting[path] = f"{prefix}{name}/"
+            elif name.startswith("pytorch_model") and name != tag and is_tag_folder(path):
+                warnings.append(f"{path} is another model of this run. Reshard it too, with `--tag {name}`.")
 
 
 def _global_batch(model: ModelStates, data_ranks: int) -> int | None:

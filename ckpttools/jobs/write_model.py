@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ckpttools.errors import NotFoundError, UnsupportedError, UsageError
 from ckpttools.jobs.commit import Commit, write_plan
-from ckpttools.jobs.options import OutputSettings
+from ckpttools.jobs.options import DEFAULT_SHARD_BYTES, OutputSettings
 from ckpttools.layouts.checkpoint import Checkpoint
-from ckpttools.layouts.destination import FolderChanges, plan_folder_changes, require_free_file
-from ckpttools.layouts.model_config import adopt_vocab_size, fit_to_weights, main_dtype, without_tied_head
+from ckpttools.layouts.destination import FolderChanges, plan_folder_changes, require_free_file, shadowing_warnings
+from ckpttools.layouts.model_config import (
+    Config,
+    adopt_vocab_size,
+    fit_to_weights,
+    main_dtype,
+    text_config,
+    without_tied_head,
+)
 from ckpttools.layouts.model_folder import ADAPTER_FILES, MODEL_FILES
 from ckpttools.layouts.model_plan import ModelPlan, plan_weights
-from ckpttools.layouts.side_files import ADAPTER_CONFIG, CONFIG, SideFiles, read_config_source, read_side_files
+from ckpttools.layouts.side_files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    SideFiles,
+    is_tokenizer_file,
+    read_config_source,
+    read_side_files,
+)
 from ckpttools.layouts.tokenizer import set_eos_token
 from ckpttools.storage.source import RetryLog
 from ckpttools.storage.staging import clear_stale_staging, require_space
@@ -54,11 +70,22 @@ def gather_side_files(checkpoint: Checkpoint, output: Path, settings: OutputSett
         added = files.fill_from(read_config_source(settings.config_from, settings.hub))
         if CONFIG in added:
             config = files.json(CONFIG)
-            checkpoint.warnings += adopt_vocab_size(config, checkpoint.tensors)
+            checkpoint.warnings += _unlike(config, checkpoint, settings) or adopt_vocab_size(config, checkpoint.tensors)
             files.set_json(CONFIG, config)
         elif CONFIG in files:
             checkpoint.notes.append("The checkpoint has a config.json of its own, which wins over `--config-from`.")
     return files
+
+
+def _unlike(config: Config, checkpoint: Checkpoint, settings: OutputSettings) -> list[str]:
+    """A warning if no tensor has the width that a borrowed config gives."""
+    fields = text_config(config)
+    width = next((fields[key] for key in ("hidden_size", "n_embd", "d_model") if key in fields), None)
+    if type(width) is not int or any(width in tensor.shape for tensor in checkpoint.tensors.values()):
+        return []
+    return [
+        f"{settings.config_from} seems to be another model: its hidden size is {width}, and no tensor is that wide."
+    ]
 
 
 def write_model(
@@ -90,6 +117,7 @@ def write_model(
             may_be_infinite=model.buffers,  # Attention masks are kept that way.
             progress=settings.progress,
             before_commit=before_commit,
+            source=(model.path.resolve(), model.details, [path.name for path in model.files]),
         )
         if settings.dry_run:
             team.exchange(None)
@@ -120,7 +148,13 @@ def _plan(
     safetensors = settings.is_safetensors(output)
     if settings.is_one_file(output):
         require_free_file(output, sources, overwrite=settings.overwrite)
-        return tensors, plan_weights(tensors, output.name, None, safetensors=safetensors), FolderChanges()
+        if settings.max_shard_bytes not in (None, DEFAULT_SHARD_BYTES):
+            warnings.append(f"{output} is one file, so `--max-shard-size` does not apply.")
+        return (
+            tensors,
+            plan_weights(tensors, output.name, None, safetensors=safetensors),
+            FolderChanges(warnings=shadowing_warnings(output)),
+        )
     is_adapter = model.kind == "adapter"
     config, small_files = _settle_side_files(side_files, tensors, output, settings, is_adapter, warnings)
     tensors = without_tied_head(config, tensors) if safetensors else tensors
@@ -145,8 +179,8 @@ def _in_output_dtype(model: Checkpoint, settings: OutputSettings) -> TensorMap:
 
 def _settle_side_files(
     files: SideFiles, tensors: TensorMap, output: Path, settings: OutputSettings, is_adapter: bool, warnings: list[str]
-) -> tuple[dict[str, object], dict[str, bytes]]:
-    """The config that the output will have, and the side files to write."""
+) -> tuple[dict[str, object], dict[str, bytes | None]]:
+    """The config that the output will have, and the side files to write or, where None, to retire."""
     # transformers takes a folder with an adapter config for an adapter, and one with a config for a model.
     files.remove(CONFIG if is_adapter else ADAPTER_CONFIG)
     if not is_adapter and (output / ADAPTER_CONFIG).exists():
@@ -155,16 +189,26 @@ def _settle_side_files(
     # Files that the user keeps in the output, or that are the source's own, stay as they are.
     in_place = {name for name, path in files.origins.items() if path.parent.resolve() == output.resolve()}
     kept = {name for name in resident.contents if name not in files or name in in_place}
+    foreign = {name for name in kept - in_place if files.has_tokenizer and is_tokenizer_file(name)}
     if settings.eos_token is not None:
         files.fill_from(resident)
         kept = {ADAPTER_CONFIG, CONFIG} & kept if is_adapter else {ADAPTER_CONFIG} & kept
         set_eos_token(files, settings.eos_token)
     config = resident.json(CONFIG) if CONFIG in kept else files.json(CONFIG)
     if CONFIG in kept and not is_adapter:
-        stated, dtype = config.get("dtype") or config.get("torch_dtype"), main_dtype(tensors)
-        if dtype and stated not in (None, dtype.name):
-            warnings.append(f"{output / CONFIG} is left as it is, and says {stated}: load with dtype={dtype.name!r}.")
+        warnings += _misfits(config, tensors, output / CONFIG)
     elif CONFIG in files:
         warnings += fit_to_weights(config, tensors)
         files.set_json(CONFIG, config)
-    return config, {name: data for name, data in files.contents.items() if name not in kept}
+    return config, {name: data for name, data in files.contents.items() if name not in kept} | dict.fromkeys(foreign)
+
+
+def _misfits(config: Config, tensors: TensorMap, path: Path) -> list[str]:
+    """What would have been corrected in a config that has to stay as it is."""
+    fitted = deepcopy(config)
+    adopt_vocab_size(fitted, tensors)
+    fit_to_weights(fitted, tensors)
+    keys = ("dtype", "torch_dtype", "vocab_size", "tie_word_embeddings")
+    old, new = (whole | text_config(whole) for whole in (config, fitted))
+    wrong = [f"{key} should be {json.dumps(new[key])}" for key in keys if old.get(key) not in (None, new.get(key))]
+    return [f"{path} is left as it is, but does not fit the weights: {listed(wrong)}."] if wrong else []

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckpttools.errors import OutputError
-from ckpttools.layouts.model_folder import weight_files
+from ckpttools.layouts.model_folder import MODEL_FILES, entry_file, weight_files
 from ckpttools.storage.source import SourceFile, list_folder
 from ckpttools.wording import listed
 
@@ -30,6 +30,16 @@ def require_free_file(output: Path, sources: Iterable[Path], *, overwrite: bool)
         _require_replaceable([output], _identities(sources), overwrite)
 
 
+def shadowing_warnings(output: Path) -> list[str]:
+    """One file of weights can hide others in its folder from `from_pretrained`, or be hidden by them."""
+    names = [path.name for path in list_folder(output.parent)] if output.parent.is_dir() else []
+    other = entry_file([name for name in names if name != output.name], MODEL_FILES)
+    if other is None or output.name not in MODEL_FILES:
+        return []
+    winner = entry_file([other, output.name], MODEL_FILES)
+    return [f"{output.parent / other} lies beside {output.name}; of the two, transformers loads {winner}."]
+
+
 def require_new_output(output: Path, source: Path, *, is_folder: bool) -> None:
     """For a copy of a whole checkpoint, which replaces nothing and would be its own input if it lay inside."""
     if output.resolve().is_relative_to(source.resolve()):
@@ -40,11 +50,16 @@ def require_new_output(output: Path, source: Path, *, is_folder: bool) -> None:
 
 
 def plan_folder_changes(
-    output: Path, families: Collection[str], small_files: dict[str, bytes], sources: Iterable[Path], *, overwrite: bool
+    output: Path,
+    families: Collection[str],
+    small_files: Mapping[str, bytes | None],
+    sources: Iterable[Path],
+    *,
+    overwrite: bool,
 ) -> FolderChanges:
-    """Old weights go, if allowed. Any other file that is displaced stays as a backup."""
+    """Old weights go, if allowed. Any other file that is displaced, or whose content is None, stays as a backup."""
     if not output.exists():
-        return FolderChanges(small_files=small_files)
+        return FolderChanges(small_files={name: data for name, data in small_files.items() if data is not None})
     if not output.is_dir():
         message = f"{output} is a file, but a folder is to be written."
         fix = "Choose another output. For one file, end its name in .safetensors, .bin, .pt or .pth."
@@ -55,8 +70,9 @@ def plan_folder_changes(
     changes = FolderChanges(list(old_weights))
     for name, data in small_files.items():
         path = output / name
+        new = {} if data is None else {name: data}
         if name in old_weights or not os.path.lexists(path):
-            changes.small_files[name] = data
+            changes.small_files |= new
             continue
         file = SourceFile(path)
         if (old := bytes(file.read(0, file.size))) == data:
@@ -65,8 +81,9 @@ def plan_folder_changes(
         numbered = (f"{name}.bak{number or ''}" for number in range(1 << 20))
         backup = next(candidate for candidate in numbered if not os.path.lexists(output / candidate))
         changes.replacing.append(name)
-        changes.small_files |= {name: data, backup: old}
-        changes.warnings.append(f"{path} is replaced; the old one is kept as {backup}.")
+        changes.small_files |= new | {backup: old}
+        fate = "is replaced" if new else "belongs to another tokenizer"
+        changes.warnings.append(f"{path} {fate}; the old one is kept as {backup}.")
     return changes
 
 

@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 
 from ckpttools.errors import MismatchError
 from ckpttools.layouts.checkpoint import Checkpoint
+from ckpttools.tensors.lazy import TensorMap
 from ckpttools.wording import counted, listed
 
 # What torch.compile, DDP and Lightning put around a model; several can stack.
@@ -57,3 +58,9 @@ def wrapper_prefix(names: Sequence[str]) -> str | None:
         if first + dot not in _WRAPPERS and not names[0].removeprefix(prefix).startswith(_WRAPPERS):
             break
     return prefix or None
+
+
+def placeholder_names(tensors: TensorMap) -> list[str]:
+    """ZeRO-3 leaves these where a parameter was not gathered before saving."""
+    empty = [name for name, tensor in tensors.items() if tensor.shape == (0,) and tensor.dtype.is_float]
+    return empty if any("weight" in name or "lora_" in name for name in empty) else []

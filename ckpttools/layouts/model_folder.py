@@ -81,6 +81,11 @@ def read_index(index: Path) -> Checkpoint:
             message = f"{path} holds {listed(strays, 3)}, which {index.name} does not place there."
             raise MismatchError("bad_index", message, fix, index)
         checkpoint.tensors |= shard.tensors
+    sets = {re.sub(r"-\d+-of-", "-of-", name) for name in paths}
+    unlisted = (path for path in list_folder(index.parent) if path.name not in paths and "-of-" in path.name)
+    for path in (path for path in unlisted if re.sub(r"-\d+-of-", "-of-", path.name) in sets):
+        if read_single_file(path).tensors.keys() - weight_map.keys():
+            raise MismatchError("bad_index", f"{index} leaves out the tensors of {path.name}.", fix, index)
     if absent := [name for name in weight_map if name not in checkpoint.tensors]:
         raise MismatchError("bad_index", f"{index} lists {listed(absent, 3)}, which no shard holds.", fix, index)
     return checkpoint

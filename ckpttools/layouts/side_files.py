@@ -38,7 +38,7 @@ def side_files_to_fetch(names: Iterable[str]) -> list[str]:
         name
         for name in near
         if is_tokenizer_file(name) or any(fnmatch(name, pattern) for pattern in (*_OTHER_PATTERNS, "*.py"))
-        if name not in _DEEPSPEED_SCRIPTS and not name.startswith(".")
+        if name not in _DEEPSPEED_SCRIPTS and not name.startswith(".") and not fnmatch(name, "*.bak*")
     ]
 
 

@@ -37,6 +37,8 @@ def read_single_file(path: Path, key: str | None = None) -> Checkpoint:
     if flattened.others:
         checkpoint.warnings.append(f"Left out, as they are not tensors: {listed(flattened.others)}.")
     nested = [name for name in ("state_dict", "model_state_dict", "model", "module") if mapping_of(top.get(name))]
-    if nested and key is None:
+    if "dp_world_size" in top or "ds_config" in top:
+        checkpoint.notes.append("This is one file of a DeepSpeed checkpoint. Pass its folder for the master weights.")
+    elif nested and key is None:
         checkpoint.notes.append(f"For the model's weights alone, under their own names, pass `--key {nested[0]}`.")
     return checkpoint

@@ -52,7 +52,9 @@ def locate(source: StrPath, choose: ChooseFiles, hub: HubOptions, *, bare_ids: b
         # A mistyped child of a local folder is not a question for the network.
         is_id = not path.parent.is_dir() if "/" in match["repo"] else bare_ids
         if not is_id:
-            return existing_path(path)
+            raise NotFoundError(
+                "not_found", f"{path} does not exist.", f"Check the path. For a Hub id, write hf://{source}.", path
+            )
     return _download(match["repo"], match["revision"] or hub.revision, choose, hub)
 
 

@@ -27,6 +27,9 @@ class Record:
         self.crc = crc
         self.verified = False
 
+    def data_offset(self) -> int:
+        return self.offset
+
     def read_into(self, start: int, out: memoryview) -> None:
         self.file.read_into(self.offset + start, out)
 

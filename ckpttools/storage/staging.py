@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import errno
 import fcntl
+import hashlib
 import os
 import shutil
 import tempfile
@@ -134,7 +135,8 @@ def _resolved(destination: Path) -> Path:
 
 
 def _prefix(destination: Path) -> str:
-    return f".{destination.name[:48]}{_MARK}"
+    # Cut short to fit the limit on a name's length; the digest keeps long names apart.
+    return f".{destination.name[:32]}{_MARK}{hashlib.sha256(os.fsencode(destination.name)).hexdigest()[:16]}-"
 
 
 def _staging_parent(destination: Path) -> Path:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import os
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckpttools.errors import NotFoundError
+from ckpttools.layouts.run_names import TRAINER_CHECKPOINT
 from ckpttools.layouts.zero.files import is_shard_name, is_tag_folder
 from ckpttools.storage.source import list_folder
 from ckpttools.storage.text import child_named, read_text
 from ckpttools.wording import command, listed, natural_order
 
-_TRAINER_CHECKPOINT = re.compile(r"checkpoint-\d+")
 _SIGNS_OF_A_CHECKPOINT = ("latest", "trainer_state.json", "config.json", "adapter_config.json", "zero_to_fp32.py")
 
 
@@ -108,7 +107,7 @@ def _choose_checkpoint(run: Path, tag: str | None) -> Located:
     if not checkpoints:
         raise _not_zero(run)
     candidates = [child for child in checkpoints if tag is None or is_tag_folder(child / tag.strip())]
-    numbered = [child for child in _subfolders(run) if _TRAINER_CHECKPOINT.fullmatch(child.name)]
+    numbered = [child for child in _subfolders(run) if TRAINER_CHECKPOINT.fullmatch(child.name)]
     if tag is None and set(numbered) & set(checkpoints):
         chosen, why = numbered[-1], "the newest checkpoint"
         if chosen not in checkpoints:
@@ -130,6 +129,6 @@ def _not_zero(path: Path) -> NotFoundError:
     return NotFoundError(
         "not_zero",
         f"{path} is not a DeepSpeed checkpoint: no *_model_states.pt or *_optim_states.pt files were found.",
-        f"Pass the folder that holds `latest`. For other kinds, see {command('ckpt', 'inspect', path)}.",
+        f"Pass the folder that holds `latest`. For other kinds, use {command('ckpt', 'convert', path, 'out')}.",
         path,
     )

@@ -13,7 +13,7 @@ from ckpttools.wording import listed
 
 STALE_FIX = (
     "Copy the right file into place, or use another checkpoint. "
-    "If you are sure that the files belong together, pass `--trust-shards`."
+    "If you are sure that the files belong together, `ckpt zero-to-fp32` takes `--trust-shards`."
 )
 
 

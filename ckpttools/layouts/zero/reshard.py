@@ -22,6 +22,7 @@ from ckpttools.layouts.zero.states import (
     Shapes,
     read_model_states,
     read_shard,
+    release,
     shapes_of,
 )
 from ckpttools.layouts.zero.stripes import Stripes
@@ -43,7 +44,7 @@ def reshard_ranks(files: RankFiles, model: ModelStates, data_ranks: int, reading
     shards, layout = checked_ranks(files, model, reading)
     template = mapping_of(read_shard(shards[0].path).tree)
     is_stage3 = shards[0].partitioning is Partitioning.BY_PARAMETER
-    is_recent = is_stage3 or "group_paddings" in template["optimizer_state_dict"]
+    is_recent = release(layout.version) >= (0, 7)
     if not is_recent or not isinstance(model.entries.get("param_shapes"), list):
         raise _refusal(shards[0], "is from a DeepSpeed release before 0.7, which partitions differently")
     rewrite = _reshard_stage3 if is_stage3 else _reshard_flat
@@ -126,7 +127,7 @@ def _reshard_stage3(
         raise _refusal(shards[0], "has sub-groups that its sub_group_size does not explain")
     by_group = _sub_groups(model, layout, old, data_ranks)
     new = [shapes for group in by_group for shapes in group]
-    frozen = frozen_parameters(model, files, len(shards), reading.warnings, trust=reading.trust_shards)
+    frozen = frozen_parameters(model, files, len(shards), [], trust=reading.trust_shards)
 
     def stripes(tensors: TensorMap, shapes: Shapes) -> Stripes:
         return Stripes([tensors[name] for name in shapes], data_ranks)
