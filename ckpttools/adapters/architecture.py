@@ -14,6 +14,7 @@ from ckpttools.layouts.side_files import CONFIG
 from ckpttools.tensors.lazy import TensorMap, Window
 
 TASK_HEAD = re.compile(r"(score|classifier|pre_classifier|classification_head|qa_outputs)(\..+)?\.(weight|bias)")
+POOLER = re.compile(r"(\w+\.)?pooler\..+")
 
 _LAYER = re.compile(r"(?P<stack>(?:.+?\.)?(?:layers|layer|h)\.)(?P<index>\d+)(?P<rest>\..+)")
 _LAYER_COUNTS = ("num_hidden_layers", "n_layer", "num_layers", "n_layers")
@@ -25,9 +26,10 @@ _CLASS_BY_TASK = {
 }
 _LANGUAGE_HEAD = re.compile(
     r"((language_model\.)?lm_head|embed_out|cls|vocab_\w+|decoder(?=\.\w+$))\..+|final_logits_bias"
+    r"|(((lm|mask|generator|discriminator)_)?predictions|generator_lm_head|sop_classifier)\..+"
 )
 _LM_HEAD_FAMILIES = ("GPT2", "OpenAIGPT", "CTRL", "Bert")
-_POOLER = re.compile(r"(\w+\.)?pooler\..+")
+_POOLING_CLASSIFIER = re.compile(r"(Bert|Albert|Deberta(V2)?|Ernie|MegatronBert|RemBert)ForSequenceClassification")
 
 
 def replicate_layers(draft: Draft) -> None:
@@ -75,7 +77,7 @@ def adopt_task_head(head: TensorMap, draft: Draft) -> None:
             if not (
                 _LANGUAGE_HEAD.fullmatch(key)
                 or TASK_HEAD.fullmatch(key)
-                or (is_without_pooler and _POOLER.fullmatch(key))
+                or (is_without_pooler and POOLER.fullmatch(key))
             )
         }
         draft.config["architectures"] = [name]
@@ -90,6 +92,20 @@ def adopt_task_head(head: TensorMap, draft: Draft) -> None:
         _set_labels(last[-1], draft)
     elif last:
         _set_labels(last[-1], draft, only_if_saved=True)
+
+
+def adopt_pooler(pooler: TensorMap, draft: Draft) -> None:
+    """A masked language model has no pooler, so a classifier built on it starts with a random one."""
+    draft.tensors |= {name: tensor for name, tensor in pooler.items() if draft.names.find(name) is None}
+    name, path = architecture(draft.config), draft.adapter.checkpoint.path
+    if _POOLING_CLASSIFIER.fullmatch(name) and not any(map(POOLER.fullmatch, draft.tensors)):
+        raise UnsupportedError(
+            "unsaved_pooler",
+            f"{name} needs a pooler, and neither {draft.base_path} nor the adapter in {path} has one. "
+            "The training used a random one, which PEFT did not save.",
+            'Pass `--base` the model as the training loaded it, or train with `modules_to_save=["pooler"]`.',
+            path,
+        )
 
 
 def require_task_head(draft: Draft) -> None:

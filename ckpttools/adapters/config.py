@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ckpttools.errors import DamagedError, UnsupportedError
 from ckpttools.formats.tree import mapping_of
+
+KEEP_AS_ADAPTER = "Keep it as an adapter, and load it over its base with `PeftModel.from_pretrained`."
 
 _STREAMED_TYPES = ("LORA", "IA3", "TRAINABLE_TOKENS")
 _VIRTUAL_TOKENS = "it feeds the model virtual tokens and changes no weight"
@@ -31,6 +34,7 @@ _KNOWN_SWITCHES = {
 }
 _INITS_THAT_KEEP_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 _REPEATABLE_INITS = ("pissa", "olora")
+_NAMES_THAT_PEFT_TIES = ("embed_tokens", "lm_head")
 
 
 @dataclass(frozen=True)
@@ -60,18 +64,30 @@ class AdapterConfig:
         switches = (name for name, value in self.fields.items() if value and re.fullmatch(r"use_.*|.*_config", name))
         return next((f"LoRA with {name}" for name in switches if name not in _KNOWN_SWITCHES), None)
 
+    @property
+    def kept_tied(self) -> bool:
+        """Whether `ensure_weight_tying` took effect. PEFT goes by two names, and tied no LoRA before 0.19."""
+        if not self.fields.get("ensure_weight_tying"):
+            return False
+        targets, named = self.fields.get("target_modules"), self.names("modules_to_save")
+        if self.release >= (0, 19):
+            named += self.names("target_modules")
+            if isinstance(targets, str):
+                with suppress(re.error):
+                    named += [name for name in _NAMES_THAT_PEFT_TIES if re.fullmatch(targets, name)]
+        return any(name.rpartition(".")[2] in _NAMES_THAT_PEFT_TIES for name in named)
+
     def names(self, field: str) -> list[str]:
         value = self.fields.get(field)
         return [name for name in value if isinstance(name, str)] if isinstance(value, list) else []
 
     def require_mergeable(self, *, base_is_residual: bool) -> None:
-        fix = "Keep it as an adapter, and load it over its base with `PeftModel.from_pretrained`."
         causes = [(name, why) for name, why in _UNMERGEABLE_FIELDS.items() if self.fields.get(name)]
         if why := _UNMERGEABLE_TYPES.get(self.peft_type):
             causes.append((self.peft_type, why))
         if causes:
             message = f"{self.path} describes an adapter with {causes[0][0]}, which cannot be merged: {causes[0][1]}."
-            raise UnsupportedError("unmergeable", message, fix, self.path)
+            raise UnsupportedError("unmergeable", message, KEEP_AS_ADAPTER, self.path)
         if self.base_change not in (None, *_REPEATABLE_INITS) and not base_is_residual:
             raise UnsupportedError(
                 "changed_base",

@@ -9,7 +9,7 @@ from ckpttools.adapters.checks import require_same_rows
 from ckpttools.adapters.draft import Draft
 from ckpttools.adapters.updates import removals, rows_needed, token_indices, updated_bias, updated_weight
 from ckpttools.errors import MismatchError, UnsupportedError
-from ckpttools.layouts.model_config import text_config
+from ckpttools.layouts.model_config import set_untied, text_config
 from ckpttools.layouts.vocabulary import EMBEDDING, HEAD, HEAD_BIAS, Vocabulary, resize_vocabulary, with_rows
 from ckpttools.tensors.dtypes import FLOAT32
 from ckpttools.tensors.lazy import LazyTensor, cast
@@ -46,7 +46,7 @@ class Rows:
 
 @dataclass
 class _Side:
-    """The embedding, an encoder's or a decoder's use of it, or the head."""
+    """The embedding, an encoder's or a decoder's use of it, the head, or another table of tokens."""
 
     name: str
     copies: Copies = field(default_factory=Copies)
@@ -62,6 +62,7 @@ class _Sides:
     embeddings: list[_Side]
     head: _Side
     bias: dict[str, Copies]
+    tables: dict[str, _Side]
 
     @property
     def all(self) -> list[_Side]:
@@ -81,7 +82,8 @@ def merge_vocabulary(contents: Contents, vocabulary: Vocabulary, tokens: int, dr
         starts[sides.head.name] = sides.head.copies.in_use or draft.tensors[vocabulary.head]
     elif not has_head and (sides.head.copies.in_use or sides.head.update):
         raise draft.absent(sides.head.name)
-    active = [side for side in sides.all if side.name in starts]
+    starts |= {name: side.copies.in_use or draft.tensors[name] for name, side in sides.tables.items()}
+    active = [side for side in (*sides.all, *sides.tables.values()) if side.name in starts]
     trained_rows = _trained_rows(active, vocabulary, draft)
     rows = Rows(vocabulary.rows, trained_rows, tokens)
     _report_sources(active, starts, vocabulary, rows, draft)
@@ -95,7 +97,7 @@ def merge_vocabulary(contents: Contents, vocabulary: Vocabulary, tokens: int, dr
         if not (draft.adapter.config.base_change and sides.head.update):
             require_same_rows(side.name, side.copies, in_base, draft)
         is_residual = draft.rules.base_is_residual or sides.head.copies.beneath is not None
-        if vocabulary.is_tied and side is not sides.head and sides.head.update and not is_residual:
+        if vocabulary.is_tied and side in sides.embeddings and sides.head.update and not is_residual:
             # What an initialisation takes out of a tied head, it takes out of the embedding.
             taken = [] if side.copies.in_use else removals(weight, sides.head.update, draft)
             weight = LowRankSum(weight, taken) if taken else weight
@@ -103,7 +105,7 @@ def merge_vocabulary(contents: Contents, vocabulary: Vocabulary, tokens: int, dr
             weight = updated_weight(weight, side.name, side.update, draft, is_residual=is_residual)
         results[side.name] = weight
     embedding = _one_embedding(sides.embeddings, results, draft)
-    draft.tensors |= dict.fromkeys(vocabulary.embeddings, embedding)
+    draft.tensors |= dict.fromkeys(vocabulary.embeddings, embedding) | {name: results[name] for name in sides.tables}
     _merge_bias(sides, vocabulary, rows.trained, draft)
     if has_head:
         head = results[sides.head.name]
@@ -116,9 +118,22 @@ def merge_vocabulary(contents: Contents, vocabulary: Vocabulary, tokens: int, dr
     return rows
 
 
+def require_rows_in_base(tokens: int, draft: Draft) -> None:
+    """For a model whose embedding was not found, and so cannot grow."""
+    rows = text_config(draft.config).get("vocab_size")
+    if type(rows) is int and tokens > rows:
+        raise UnsupportedError(
+            "no_embedding",
+            f"The tokenizer has {tokens} tokens and {draft.base_path} has {rows} rows, but no embedding that ckpt "
+            "knows how to resize.",
+            "Resize it with transformers as the training did, and pass that as `--base`.",
+            draft.base_path,
+        )
+
+
 def _claim(contents: Contents, vocabulary: Vocabulary, draft: Draft) -> _Sides:
     embeddings = {name: _Side(name) for name in vocabulary.embeddings}
-    sides = _Sides([], _Side(vocabulary.head or ""), {})
+    sides = _Sides([], _Side(vocabulary.head or ""), {}, {name: _Side(name) for name in vocabulary.tables})
     is_seq2seq = bool(draft.config.get("is_encoder_decoder")) or vocabulary.embeddings[0].endswith("shared.weight")
 
     def side_of(name: str) -> _Side | None:
@@ -128,7 +143,7 @@ def _claim(contents: Contents, vocabulary: Vocabulary, draft: Draft) -> _Sides:
         if found == vocabulary.head and (found or HEAD.fullmatch(name)):
             sides.head.name = found or _head_name(name, vocabulary, draft)
             return sides.head
-        return None
+        return sides.tables.get(found or name)
 
     for name in list(contents.copies):
         if side := side_of(name):
@@ -145,6 +160,15 @@ def _claim(contents: Contents, vocabulary: Vocabulary, draft: Draft) -> _Sides:
             if not any(f"{stack}.embed_tokens" in name for name in embeddings):
                 side_of(f"{prefix}{stack}.embed_tokens.weight")
     sides.embeddings = list(embeddings.values())
+    # PEFT takes a head that it ties to a trained embedding out of the config's `modules_to_save`.
+    head, trained = sides.head.copies, sides.embeddings[0].copies.trained
+    if (
+        head.plain
+        and trained
+        and draft.adapter.config.fields.get("ensure_weight_tying")
+        and _equal(head.plain, trained)
+    ):
+        head.trained, head.plain = head.plain, None
     sides.head.name = sides.head.name or _head_name("lm_head.weight", vocabulary, draft)
     return sides
 
@@ -169,7 +193,7 @@ def _pass_on_updates(sharing: list[_Side], draft: Draft) -> None:
     if source is None:
         return
     for side in (side for side in sharing if not side.is_trained):
-        if draft.adapter.config.fields.get("ensure_weight_tying"):
+        if draft.adapter.config.kept_tied:
             side.copies, side.update = source.copies, source.update
         elif source.update and source.update.parts.keys() == {TOKEN_ROWS}:
             side.update = source.update
@@ -209,7 +233,8 @@ def _report_sources(
     for side in sides:
         replaced = token_indices(side.update, draft) if side.update else ()
         if ids := set(range(min(starts[side.name].shape[0], rows.trained), reachable)).difference(replaced):
-            unsaved["head" if HEAD.fullmatch(side.name) else "embedding"] = ids
+            part = "head" if HEAD.fullmatch(side.name) else "embedding"
+            unsaved[side.name if side.name in vocabulary.tables else part] = ids
     if not unsaved:
         return
     ids, path = set.union(*unsaved.values()), draft.adapter.checkpoint.path
@@ -217,12 +242,13 @@ def _report_sources(
         f"The model needs {reachable} rows and the base has {vocabulary.rows}, but nobody saved the rows of "
         f"{counted(len(ids), 'token')} (from id {min(ids)}) in the {' and the '.join(unsaved)}"
     )
+    remedy = "put it in `modules_to_save` too" if unsaved.keys() <= set(vocabulary.tables) else _SAVE_THEM
     if draft.rules.require_trained_rows:
-        fix = f"Train again and {_SAVE_THEM}. Without `--require-trained-rows` they are filled with the mean row."
+        fix = f"Train again and {remedy}. Without `--require-trained-rows` they are filled with the mean row."
         raise MismatchError("untrained_rows", f"{problem}: they are not in {path}.", fix, path)
     draft.warnings.append(
         f"{problem}. They are filled with the mean row and are untrained, so text with those tokens may come out "
-        f"wrong. Next time, {_SAVE_THEM}."
+        f"wrong. Next time, {remedy}."
     )
 
 
@@ -259,7 +285,7 @@ def _untie(sides: _Sides, head: LazyTensor, vocabulary: Vocabulary, draft: Draft
     if config.get("model_type") == "t5" and config.get("scale_decoder_outputs", True):
         # T5 scales its head's input only while it is tied.
         head, config["scale_decoder_outputs"] = scaled(head, config.get("d_model", 512) ** -0.5), False
-    config["tie_word_embeddings"] = text_config(config)["tie_word_embeddings"] = False
+    set_untied(config)
     embeddings = [side.name for side in sides.embeddings]
     biases = (
         list(dict.fromkeys([*vocabulary.biases, name.removesuffix("weight") + "bias"])) if vocabulary.biases else []

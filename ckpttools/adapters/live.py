@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ckpttools.adapters.adapter import TOKEN_ROWS
 from ckpttools.adapters.architecture import trained_class
 from ckpttools.adapters.draft import Draft
 from ckpttools.adapters.embeddings import Rows
@@ -107,18 +108,25 @@ def load_live(draft: Draft, base_config: Config, rows: Rows | None) -> Model:
         live = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
         # Only this way of loading reports the keys that found no place.
         report = live.load_adapter(folder, "default", torch_device="cpu")
-    if unused := [key for key in report.unexpected_keys if not any(mark in key for mark in _UNUSED_COPIES)]:
+    if unused := [key for key in report.unexpected_keys if not _is_duplicate(key, live)]:
         message = f"PEFT finds no place in {base} for {listed(unused, 3)} of {adapter.checkpoint.path}."
         fix = "Check `--base`, or install the releases of PEFT and transformers that trained the adapter."
         raise MismatchError("wrong_base", message, fix, adapter.checkpoint.path)
     return live.float().eval()
 
 
+def _is_duplicate(key: str, live: Model) -> bool:
+    """PEFT saves these and does not load them. A tied head gets its trainable tokens from the embedding."""
+    module, found, _ = key.partition(f".{TOKEN_ROWS}")
+    if found:
+        return bool(getattr(dict(live.named_modules()).get(module), "tied_adapter", None))
+    return any(mark in key for mark in _UNUSED_COPIES)
+
+
 def resize_with_mean(model: Model, rows: int) -> None:
     """New rows are exactly the mean, as in the merge; transformers would add noise."""
-    old = len(model.get_input_embeddings().weight)
+    before = {name: tensor.shape[:1] for name, tensor in model.named_parameters(remove_duplicate=False)}
     model.resize_token_embeddings(rows, mean_resizing=False)
-    head = model.get_output_embeddings()
-    for tensor in (model.get_input_embeddings().weight, getattr(head, "weight", None), getattr(head, "bias", None)):
-        if tensor is not None:
-            tensor[old:] = tensor[:old].mean(0)
+    for name, tensor in model.named_parameters():
+        if (old := before.get(name)) and old[0] < len(tensor):
+            tensor[old[0] :] = tensor[: old[0]].mean(0)

@@ -6,15 +6,17 @@ from collections import defaultdict
 
 from ckpttools.adapters.adapter import Contents, Update, sort_tensors
 from ckpttools.adapters.architecture import (
+    POOLER,
     TASK_HEAD,
     adopt_language_head,
+    adopt_pooler,
     adopt_task_head,
     replicate_layers,
     require_task_head,
 )
 from ckpttools.adapters.checks import warn_of_doubts, warn_of_unsaved_modules
 from ckpttools.adapters.draft import Draft
-from ckpttools.adapters.embeddings import Rows, merge_vocabulary
+from ckpttools.adapters.embeddings import Rows, merge_vocabulary, require_rows_in_base
 from ckpttools.adapters.experts import merge_experts, targets_experts
 from ckpttools.adapters.names import BaseNames
 from ckpttools.adapters.updates import updated_bias, updated_weight
@@ -47,7 +49,11 @@ def plan_merge(draft: Draft, tokens: int, dtype: DType | None) -> Rows | None:
     _replace_whole_tensors(contents, draft)
     _apply_updates(contents, draft)
     draft.tensors = _rounded(draft.tensors, base, dtype)
-    is_head = {name: bool(HEAD.fullmatch(name) or TASK_HEAD.fullmatch(name)) for name in draft.tensors}
+    # A new pooler has the adapter's name for it, prefix and all.
+    is_head = {
+        name: bool(HEAD.fullmatch(name) or TASK_HEAD.fullmatch(name) or (POOLER.fullmatch(name) and name not in base))
+        for name in draft.tensors
+    }
     if prefix and any(is_head[name] for name in draft.tensors.keys() - base.keys()):
         # transformers 4 loads a file as the bare model or as the model with its head, never as a mixture.
         draft.tensors = {name if is_head[name] else prefix + name: tensor for name, tensor in draft.tensors.items()}
@@ -61,10 +67,14 @@ def plan_outline(contents: Contents, draft: Draft, tokens: int) -> Rows | None:
     stored = {name: copies.in_use for name, copies in contents.copies.items()}
     if head := {name: tensor for name, tensor in stored.items() if tensor and TASK_HEAD.fullmatch(name)}:
         adopt_task_head(head, draft)
+        adopt_pooler({name: tensor for name, tensor in stored.items() if tensor and POOLER.fullmatch(name)}, draft)
         draft.names = BaseNames(draft.tensors)
     require_task_head(draft)
     vocabulary = find_vocabulary(draft.tensors, draft.config)
-    return merge_vocabulary(contents, vocabulary, tokens, draft) if vocabulary else None
+    if vocabulary is None:
+        require_rows_in_base(tokens, draft)
+        return None
+    return merge_vocabulary(contents, vocabulary, tokens, draft)
 
 
 def _replace_whole_tensors(contents: Contents, draft: Draft) -> None:

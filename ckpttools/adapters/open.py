@@ -13,6 +13,7 @@ from ckpttools.adapters.deepspeed_chat import DEFAULT_ALPHA, from_deepspeed_chat
 from ckpttools.adapters.from_training import adapter_names, extract_adapter, settle_adapter_config
 from ckpttools.errors import DamagedError, NotFoundError, UsageError
 from ckpttools.layouts.checkpoint import Checkpoint
+from ckpttools.layouts.dcp import dcp_folders
 from ckpttools.layouts.model_folder import ADAPTER_FILES, entry_file, read_model_folder, weight_files
 from ckpttools.layouts.open import open_checkpoint
 from ckpttools.layouts.side_files import (
@@ -102,28 +103,40 @@ def _read(path: Path, hub: HubOptions, tag: str | None) -> Checkpoint:
         path = path.parent
     folder = path if path.is_dir() else path.parent
     names = [child.name for child in list_folder(folder)] if path == folder else [path.name]
-    has_shards = is_tag_folder(folder) or bool(tags_in(folder))
+    shards = "FSDP" if dcp_folders(folder) else "ZeRO" if is_tag_folder(folder) or tags_in(folder) else None
     entry = entry_file(names, ADAPTER_FILES)
-    if entry is None and ADAPTER_CONFIG in names and not has_shards and not any("model" in name for name in names):
-        fix = "Copy it again, or pass the ZeRO checkpoint of the run as `--adapter`."
+    if entry is None and ADAPTER_CONFIG in names and not shards and not any("model" in name for name in names):
+        fix = "Copy it again, or pass the ZeRO or FSDP checkpoint of the run as `--adapter`."
         raise NotFoundError("no_weights", f"{folder} has {ADAPTER_CONFIG} but no {ADAPTER_FILES[0]}.", fix, folder)
     if entry is None or tag is not None:
-        checkpoint = open_checkpoint(path, hub, tag=tag)
-        if entry is None and tag is None and checkpoint.kind == "zero" and not is_tag_folder(folder):
-            checkpoint.notes.append("There is no adapter file, so the adapter is read from the ZeRO shards.")
+        checkpoint = _open_training_state(path, hub, tag)
+        if entry is None and tag is None and checkpoint.kind in ("zero", "dcp") and checkpoint.path != path:
+            kind = "ZeRO" if checkpoint.kind == "zero" else "FSDP"
+            checkpoint.notes.append(f"There is no adapter file, so the adapter is read from the {kind} shards.")
         return checkpoint
     try:
         checkpoint = read_model_folder(folder, [whole for whole in ADAPTER_FILES if entry.startswith(whole)])
-        if not has_shards or (checkpoint.tensors and not _placeholders(checkpoint.tensors)):
+        if not shards or (checkpoint.tensors and not _placeholders(checkpoint.tensors)):
             return checkpoint
-        problem = "holds ZeRO-3 placeholders" if checkpoint.tensors else "is empty"
+        problem = f"holds {'ZeRO-3' if shards == 'ZeRO' else shards} placeholders" if checkpoint.tensors else "is empty"
     except DamagedError as error:
-        if not has_shards:
+        if not shards:
             raise
         problem = "is empty" if error.code == "empty" else "is damaged"
-    checkpoint = open_checkpoint(folder, hub)
+    checkpoint = _open_training_state(folder, hub, None)
     checkpoint.files.append(folder / entry)
-    checkpoint.warnings.append(f"{folder / entry} {problem}, so the adapter is read from the ZeRO shards beside it.")
+    checkpoint.warnings.append(
+        f"{folder / entry} {problem}, so the adapter is read from the {shards} shards beside it."
+    )
+    return checkpoint
+
+
+def _open_training_state(path: Path, hub: HubOptions, tag: str | None) -> Checkpoint:
+    checkpoint = open_checkpoint(path, hub, tag=tag)
+    if checkpoint.kind == "dcp" and (path / ADAPTER_CONFIG).is_file():
+        checkpoint.folder = path
+    # The readers point to a flag that this command does not have.
+    checkpoint.notes = [note for note in checkpoint.notes if "`--key" not in note]
     return checkpoint
 
 
@@ -137,8 +150,8 @@ def _require_values(checkpoint: Checkpoint) -> None:
         found = f"{counted(len(empty), 'empty tensor')} ({listed(empty, 2)})" if empty else "no tensors: it is empty"
         raise DamagedError(
             "empty_adapter",
-            f"The adapter in {checkpoint.path} has {found}. ZeRO-3 saves that if weights are not gathered.",
-            "Pass the run's ZeRO checkpoint, the folder with `latest` and global_step*, as `--adapter`.",
+            f"The adapter in {checkpoint.path} has {found}. ZeRO-3 and FSDP save that unless weights are gathered.",
+            "Pass the run's checkpoint, the folder with global_step* or pytorch_model_fsdp_0, as `--adapter`.",
             checkpoint.path,
         )
 

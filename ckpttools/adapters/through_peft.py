@@ -7,7 +7,7 @@ from pathlib import Path
 from ckpttools.adapters.draft import Draft
 from ckpttools.adapters.embeddings import Rows
 from ckpttools.adapters.live import Model, resize_with_mean
-from ckpttools.layouts.model_config import text_config
+from ckpttools.layouts.model_config import set_untied
 from ckpttools.layouts.model_folder import MODEL_FILES, read_model_folder
 from ckpttools.tensors.dtypes import DType
 from ckpttools.tensors.to_torch import torch_dtype
@@ -25,7 +25,7 @@ def merge_through_peft(live: Model, draft: Draft, rows: Rows | None, dtype: DTyp
         if is_tied:
             head.weight = model.get_input_embeddings().weight
         else:
-            draft.config["tie_word_embeddings"] = text_config(draft.config)["tie_word_embeddings"] = False
+            set_untied(draft.config)
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = is_tied
     if rows and rows.final != rows.trained:
         resize_with_mean(model, rows.final)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ckpttools.adapters.adapter import TOKEN_ROWS, Update
+from ckpttools.adapters.config import KEEP_AS_ADAPTER
 from ckpttools.adapters.draft import Draft
 from ckpttools.adapters.initial_weights import initial_removal
 from ckpttools.errors import CkptError, UnsupportedError, damaged
@@ -149,5 +150,4 @@ def _is_conv1d(name: str, update: Update, draft: Draft) -> bool:
 
 def _unmergeable(draft: Draft, reason: str) -> CkptError:
     path = draft.adapter.checkpoint.path
-    fix = "Keep it as an adapter, and load it over its base with `PeftModel.from_pretrained`."
-    return UnsupportedError("unmergeable", f"The adapter in {path} cannot be merged: {reason}.", fix, path)
+    return UnsupportedError("unmergeable", f"The adapter in {path} cannot be merged: {reason}.", KEEP_AS_ADAPTER, path)

@@ -11,7 +11,7 @@ from ckpttools.jobs.options import WriteOptions, check_options
 from ckpttools.jobs.whole_model import open_whole_model, require_folder_output
 from ckpttools.jobs.write_model import WriteResult, write_model
 from ckpttools.layouts.checkpoint import Checkpoint
-from ckpttools.layouts.new_tokenizer import adopt_special_tokens, overlay, read_tokenizer
+from ckpttools.layouts.new_tokenizer import ROLES, adopt_special_tokens, overlay, read_tokenizer
 from ckpttools.layouts.side_files import CONFIG, SideFiles
 from ckpttools.layouts.tokenizer import add_tokens as add_to_tokenizer
 from ckpttools.layouts.tokenizer import has_vocabulary, token_count, token_ids
@@ -47,6 +47,8 @@ def resize_embeddings(
         raise UsageError("Nothing says what the new size is.", fix)
     if any(number is not None and number < 1 for number in (vocab_size, pad_to_multiple_of)):
         raise UsageError("A size must be at least 1.", "Check `--vocab-size` and `--pad-to-multiple-of`.")
+    if vocab_size is not None and vocab_size % (pad_to_multiple_of or 1):
+        raise UsageError(f"{vocab_size} rows are no multiple of {pad_to_multiple_of}.", "Leave out one of the sizes.")
     if "" in tokens:
         raise UsageError("A token cannot be empty.", "Check the quoting after `--add-token`.")
     target = require_folder_output(local_path(output))
@@ -59,9 +61,9 @@ def resize_embeddings(
         if tokens:
             _add(tokens, files, ids, source, special)
         if tokenizer is not None:
-            source.notes += adopt_special_tokens(files, own_files, ids)
             _check_old_ids(token_ids(own_files), ids, source)
         resized = _resize(source, files, token_count(ids), vocab_size, pad_to_multiple_of or 1)
+        resized.notes += adopt_special_tokens(files, own_files, ids, () if tokenizer is None else ROLES)
         return write_model(resized, files, target, settings, retries)
 
 

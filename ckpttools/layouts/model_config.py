@@ -67,6 +67,11 @@ def ties_embeddings(config: Config) -> bool:
     return config.get("tie_word_embeddings", text_config(config).get("tie_word_embeddings")) is True
 
 
+def set_untied(config: Config) -> None:
+    """At both levels of a multimodal config, since releases differ in which one they obey."""
+    config["tie_word_embeddings"] = text_config(config)["tie_word_embeddings"] = False
+
+
 def fit_to_weights(config: Config, tensors: TensorMap) -> list[str]:
     """Correct what would make `from_pretrained` fail, round the weights or drop one. Returns warnings."""
     warnings = []
@@ -83,7 +88,7 @@ def fit_to_weights(config: Config, tensors: TensorMap) -> list[str]:
         warnings.append(f"config.json says vocab_size {stated}, but {embedding} has {rows} rows.")
     head = next((name for name in _HEAD_NAMES if name in tensors), None)
     if head and ties_embeddings(config) and not same_bits(tensors[head], tensors[embedding]):
-        set_wherever_present(config, "tie_word_embeddings", False)
+        set_untied(config)
         warnings.append(f"{head} differs from {embedding}, so tie_word_embeddings is now false in config.json.")
     return warnings
 

@@ -15,7 +15,7 @@ from ckpttools.layouts.side_files import (
     read_side_files,
     side_files_to_fetch,
 )
-from ckpttools.layouts.tokenizer import TOKENIZER_CONFIG, has_vocabulary, special_token, stop_generation_at
+from ckpttools.layouts.tokenizer import TOKENIZER_CONFIG, has_vocabulary, special_token, stop_generation_at, token_ids
 from ckpttools.storage.hub import HubOptions, StrPath, locate
 
 ROLES = ("eos", "pad", "bos")
@@ -58,29 +58,54 @@ def overlay(model: SideFiles, newer: SideFiles) -> tuple[SideFiles, list[str]]:
 def adopt_special_tokens(
     files: SideFiles, before: SideFiles, ids: dict[str, int], roles: Sequence[str] = ROLES
 ) -> list[str]:
-    """Bring the eos, pad and bos ids in both configs into line with the tokenizer in `files`. Returns notes."""
+    """Bring the eos, pad and bos ids in both configs into line with the tokenizer in `files`. Returns notes.
+
+    The config must have its final `vocab_size` already.
+    """
     notes = []
     for role in roles:
         token, key, config = special_token(files, role), f"{role}_token_id", files.json(CONFIG)
-        if token is None or token not in ids:
+        if token is None or token not in ids or _has_no_row(ids[token], config):
             continue
-        is_new, stated = token != special_token(before, role), _stated(config, key)
-        generation = files.json(GENERATION_CONFIG)
+        stated, generation = _as_list(_stated(config, key)), files.json(GENERATION_CONFIG)
+        is_stated = ids[token] in stated
+        is_new = token != special_token(before, role) or not (is_stated or token_ids(before).get(token) == ids[token])
         if role == "eos" and (generation or can_generate(config)):
-            stops = _as_list(generation.get(key) if generation else stated)
-            if ids[token] not in stops or (is_new and ids[token] not in _as_list(stated)):
+            stops = _as_list(generation.get(key)) if generation else stated
+            if ids[token] not in stops or (is_new and not is_stated):
                 stop_generation_at(files, ids[token])
                 notes.append(f"Generation now stops at {token!r} (id {ids[token]}).")
         elif role == "pad" and _POSITIONS_FOLLOW_PAD.search(str(config.get("model_type"))):
             continue
-        elif is_new or (role == "pad" and stated is None):
-            if ids[token] not in _as_list(stated):
+        elif is_new or role == "pad":
+            if not is_stated:
                 set_wherever_present(config, key, ids[token])
                 files.set_json(CONFIG, config)
                 notes.append(f"The {role} token is {token!r} (id {ids[token]}).")
             if generation:
                 files.set_json(GENERATION_CONFIG, generation | {key: ids[token]})
-    return notes
+    return notes + _drop_pad_without_row(files, before.json(CONFIG))
+
+
+def _drop_pad_without_row(files: SideFiles, old_config: Config) -> list[str]:
+    """The pad id is the embedding's `padding_idx`, so a model whose row for it was cut cannot even be built."""
+    key, config, generation = "pad_token_id", files.json(CONFIG), files.json(GENERATION_CONFIG)
+
+    def was_cut(token_id: object) -> bool:
+        return _has_no_row(token_id, config) and not _has_no_row(token_id, old_config)
+
+    if was_cut(generation.get(key)):
+        files.set_json(GENERATION_CONFIG, generation | {key: None})
+    if not was_cut(stated := _stated(config, key)):
+        return []
+    set_wherever_present(config, key, None)
+    files.set_json(CONFIG, config)
+    return [f"The model has no row for its pad id {stated}, so {key} is now null."]
+
+
+def _has_no_row(token_id: object, config: Config) -> bool:
+    rows = text_config(config).get("vocab_size")
+    return type(token_id) is int and type(rows) is int and token_id >= rows
 
 
 def _has_chat_template(files: SideFiles) -> bool:

@@ -17,14 +17,16 @@ from ckpttools.tensors.reductions import mean_row
 from ckpttools.tensors.stream import same_bits
 from ckpttools.wording import listed
 
-EMBEDDING = re.compile(rf"(.+\.)?({'|'.join(EMBEDDING_NAMES)}|tokens_embed|embed_token|backbone\.embeddings)\.weight")
+_RARER_EMBEDDINGS = r"tokens_embed|embed_token|(backbone|rwkv)\.embeddings|transformer\.w"
+EMBEDDING = re.compile(rf"(.+\.)?({'|'.join(EMBEDDING_NAMES)}|{_RARER_EMBEDDINGS})\.weight")
 _HEAD = (
     r"(.+\.)?(lm_head(\.decoder)?|embed_out|predictions\.decoder|vocab_projector|output_layer|output_projection)"
-    r"|output|proj_out|decoder"
+    r"|output|proj_out|decoder|head|generator_lm_head"
 )
 HEAD = re.compile(rf"({_HEAD})\.weight")
 HEAD_BIAS = re.compile(rf"({_HEAD}|(.+\.)?predictions)\.bias")
 _LOGIT_OFFSETS = "final_logits_bias"
+_PER_LAYER_TABLE = "embed_tokens_per_layer.weight"
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Vocabulary:
     head: str | None
     """None where the files leave out a tied head, or the model has none."""
     biases: list[str]
+    tables: list[str]
+    """Gemma 4 also looks each token up in a table with a part for every layer."""
     is_tied: bool
     is_resizable: bool
     """False where the config, the embedding and the head disagree about the size, as some families do on purpose."""
@@ -59,6 +63,7 @@ def find_vocabulary(tensors: TensorMap, config: Config) -> Vocabulary | None:
         found,
         head,
         [name for name, tensor in tensors.items() if HEAD_BIAS.fullmatch(name) and tensor.shape == (rows,)],
+        [name for name, tensor in tensors.items() if name.endswith(_PER_LAYER_TABLE) and tensor.shape[:1] == (rows,)],
         is_tied=may_be_tied and (head is None or same_bits(tensors[head], embedding)),
         is_resizable=stated in (None, rows),
     )
@@ -85,7 +90,10 @@ def resize_vocabulary(tensors: TensorMap, config: Config, vocabulary: Vocabulary
         set_wherever_present(config, "vocab_size", rows)
         if config.get("decoder_vocab_size") == vocabulary.rows:
             config["decoder_vocab_size"] = rows
-    names = [name for name in (*vocabulary.embeddings, vocabulary.head, *vocabulary.biases) if name in tensors and name]
+        if vocabulary.tables:
+            set_wherever_present(config, "vocab_size_per_layer_input", rows)
+    listing = (*vocabulary.embeddings, vocabulary.head, *vocabulary.biases, *vocabulary.tables)
+    names = [name for name in listing if name and name in tensors]
     if packed := [name for name in names if not tensors[name].dtype.is_float]:
         message = f"{path} holds {listed(packed)} in quantised form, so no rows can be added."
         raise UnsupportedError("quantised", message, "Use the full-precision model.", path)

@@ -8,6 +8,7 @@ import sys
 import peft
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
 from safetensors.torch import load_file
 
@@ -70,6 +71,35 @@ def test_whole_training_state_under_wrappers(tmp_path, settings):
     run.adapter = run.adapter / "state.pt"
     torch.save(state, run.adapter)
     run.merge_and_check()
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize(
+    ("place", "is_whole", "settings"),
+    [
+        ("", True, {"modules_to_save": ["embed_tokens", "norm"]}),
+        ("", False, {"use_dora": True}),
+        ("pytorch_model_fsdp_0", True, {"init_lora_weights": "pissa"}),
+        ("pytorch_model_fsdp_0", False, {"trainable_token_indices": [VOCAB]}),
+        ("model", False, {}),
+    ],
+)
+def test_fsdp_shards_of_the_whole_model_or_of_the_adapter_alone(tmp_path, place, is_whole, settings):
+    run = fine_tune(tmp_path, lora(**settings), build(tie_word_embeddings=True), added=NEW_TOKENS)
+    state = run.live.state_dict() if is_whole else peft.get_peft_model_state_dict(run.live)
+    dcp.save({"model": state} if place else state, checkpoint_id=run.adapter / place, no_dist=True)
+    dcp.save({"optimizer": {"step": torch.ones(1)}}, checkpoint_id=run.adapter / "optimizer_0", no_dist=True)
+
+    edit_tensors(run.weights, lambda tensors: {key: torch.ones(0) for key in tensors})
+    (warning,) = run.merge().warnings
+    assert "read from the FSDP shards" in warning
+    run.check()
+    run.weights.unlink()
+    run.merge_and_check(overwrite=True)
+    if "fsdp" in place:
+        run.output = merge_lora(run.adapter / place).output
+        assert run.output == tmp_path / "merged-adapter"
+        run.check()
 
 
 def test_one_of_several_adapters(run):

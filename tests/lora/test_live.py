@@ -31,6 +31,11 @@ def test_verify_notices_a_fault_in_the_added_tokens_alone(tmp_path, monkeypatch)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["adapter", "base"]
 
 
+def test_verify_accepts_the_tied_heads_copy_of_trainable_tokens(tmp_path):
+    run = fine_tune(tmp_path, lora(trainable_token_indices=[40]), build(tie_word_embeddings=True), added=NEW_TOKENS)
+    run.merge_and_check(verify=True)
+
+
 def test_verify_runs_no_custom_code(run):
     edit_json(run.base / "config.json", model_type="own", auto_map={"AutoConfig": "own.Config"})
     (run.base / "own.py").write_text("raise SystemExit('this ran')")

@@ -30,7 +30,9 @@ def base(tmp_path):
         ("RobertaForMaskedLM", {}),
         ("DistilBertForMaskedLM", {}),
         ("BertForSequenceClassification", {}),
+        ("ElectraForMaskedLM", {}),
         ("MambaForCausalLM", {}),
+        ("RwkvForCausalLM", {}),
         ("BartForConditionalGeneration", BART),
     ],
 )
@@ -81,6 +83,14 @@ def test_spare_rows_are_used_and_cut_only_on_request(tmp_path):
         resize_embeddings(tmp_path / "same", tmp_path / "cut", vocab_size=VOCAB)
     resize_embeddings(tmp_path / "same", tmp_path / "cut", vocab_size=VOCAB + 1)
     assert torch.equal(load(tmp_path / "cut").lm_head.weight, load(base).lm_head.weight[: VOCAB + 1])
+
+
+def test_pad_id_whose_row_is_cut_is_dropped(tmp_path):
+    base = save_base(build(vocab_size=48, pad_token_id=47), tmp_path / "base")
+    model = load(resize_embeddings(base, tmp_path / "out", vocab_size=VOCAB).output)
+    assert model.config.pad_token_id is model.generation_config.pad_token_id is None
+    with pytest.raises(CkptError, match="no multiple"):
+        resize_embeddings(base, tmp_path / "other", vocab_size=41, pad_to_multiple_of=8)
 
 
 def test_bpe_merges_pass_through_unparsed(tmp_path):

@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 
+from ckpttools import CkptError
 from tests.lora.runs import SIZES, VOCAB, build, edit_json, edit_tensors, fine_tune, load, lora, read_json, save_base
 from tests.support import bits, fingerprint, load_weights
 
@@ -131,6 +132,7 @@ def test_layer_replication_renumbers_layers_and_their_types(tmp_path):
         ("BertModel", "BertForTokenClassification", "TOKEN_CLS"),
         ("RobertaForMaskedLM", "RobertaForSequenceClassification", "SEQ_CLS"),
         ("DistilBertForMaskedLM", "DistilBertForSequenceClassification", "SEQ_CLS"),
+        ("ElectraForPreTraining", "ElectraForSequenceClassification", "SEQ_CLS"),
         ("BertForSequenceClassification", "BertForSequenceClassification", "SEQ_CLS"),
     ],
 )
@@ -141,6 +143,19 @@ def test_classifier_follows_the_adapter(tmp_path, base, head, task):
     merged = run.merge_and_check(verify=True)
     assert (merged.config.architectures, merged.config.num_labels) == ([head], 5)
     assert not (run.output / "generation_config.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("base", "head"),
+    [("BertForMaskedLM", "BertForSequenceClassification"), ("DebertaV2Model", "DebertaV2ForSequenceClassification")],
+)
+def test_pooler_that_the_base_lacks_comes_from_the_adapter_or_is_missed(tmp_path, base, head):
+    config = lora(r".*\.query(_proj)?", task_type="SEQ_CLS", modules_to_save=["pooler"])
+    run = fine_tune(tmp_path, config, build(base), load_as=getattr(transformers, head))
+    run.merge_and_check()
+    edit_tensors(run.weights, lambda tensors: {key: t for key, t in tensors.items() if "pooler" not in key})
+    with pytest.raises(CkptError, match="needs a pooler"):
+        run.merge(overwrite=True)
 
 
 def test_label_names_come_from_a_config_beside_the_adapter(tmp_path):

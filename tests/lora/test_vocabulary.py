@@ -76,6 +76,21 @@ def test_rows_and_tying_follow_the_training(tmp_path, training, tied):
     assert is_tied(merged) == (tied and stays_tied)
 
 
+@pytest.mark.parametrize(
+    ("model", "settings", "stays_tied"),
+    [
+        ("BloomForCausalLM", {"target_modules": ["word_embeddings"]}, False),
+        ("BloomForCausalLM", {"target_modules": ["dense"], "modules_to_save": ["word_embeddings"]}, False),
+        ("BloomForCausalLM", {"target_modules": ["dense"], "modules_to_save": ["lm_head"]}, True),
+        ("BloomForCausalLM", {"target_modules": ["lm_head"]}, True),
+        ("LlamaForCausalLM", {"target_modules": r".*\.embed_tokens"}, False),
+    ],
+)
+def test_ensure_weight_tying_counts_only_where_peft_obeyed_it(tmp_path, model, settings, stays_tied):
+    run = fine_tune(tmp_path, lora(ensure_weight_tying=True, **settings), build(model, tie_word_embeddings=True))
+    assert is_tied(run.merge_and_check()) == stays_tied
+
+
 def test_trainable_tokens_as_the_whole_adapter_are_the_only_source_of_rows(tmp_path):
     config = peft.TrainableTokensConfig(token_indices=NEW_IDS)
     run = fine_tune(tmp_path, config, build(tie_word_embeddings=True), added=NEW_TOKENS, save=NOT_SAVED)
@@ -154,12 +169,40 @@ def test_tokens_beyond_the_adapters_rows_are_added_after_its_update(tmp_path):
 
 
 def test_tokens_that_the_base_never_had_rows_for_do_not_grow_it(tmp_path):
-    base = save_base(build(), tmp_path / "base", make_tokenizer(VOCAB + 1))
+    tokenizer = make_tokenizer()
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})
+    base = save_base(build(), tmp_path / "base", tokenizer)
     run = fine_tune(
         tmp_path, lora(), base, load_as=transformers.LlamaForCausalLM, inputs={"input_ids": torch.tensor([[4]])}
     )
     assert "base's own tokenizer" in run.merge(require_trained_rows=True).warnings[0]
     run.check()
+
+
+def test_pad_id_follows_the_tokenizer_in_both_configs(tmp_path):
+    tokenizer = make_tokenizer()
+    tokenizer.pad_token = "w5"
+    base = save_base(build(pad_token_id=0), tmp_path / "base", tokenizer)
+    merged = fine_tune(tmp_path, lora(), base, load_as=transformers.LlamaForCausalLM).merge_and_check()
+    assert merged.config.pad_token_id == merged.generation_config.pad_token_id == 5
+
+
+def test_gemma_4s_second_table_grows_too(tmp_path):
+    sizes = {"num_key_value_heads": 1, "head_dim": 8, "global_head_dim": 8, "hidden_size_per_layer_input": 4}
+    base = build("Gemma4ForCausalLM", vocab_size_per_layer_input=VOCAB, **sizes)
+    config = lora(["q_proj"], modules_to_save=[*EMBEDDING_AND_HEAD, "embed_tokens_per_layer"])
+    run = fine_tune(tmp_path, config, base, added=NEW_TOKENS)
+    run.merge_and_check()
+    run.configure(modules_to_save=EMBEDDING_AND_HEAD)
+    edit_tensors(run.weights, lambda tensors: {key: t for key, t in tensors.items() if "per_layer" not in key})
+    assert "in the model.embed_tokens_per_layer.weight" in run.merge(overwrite=True, verify=True).warnings[0]
+
+
+def test_new_tokens_for_an_embedding_of_unknown_name_are_refused(run):
+    edit_tensors(run.base / "model.safetensors", lambda t: {key.replace("embed_tokens", "own"): t[key] for key in t})
+    make_tokenizer(GROWN).save_pretrained(run.adapter)
+    with pytest.raises(CkptError, match="no embedding that ckpt knows"):
+        run.merge()
 
 
 def test_tokenizer_saved_elsewhere(tmp_path):
