@@ -20,7 +20,7 @@ def main() -> None:
         shard = next(source.glob("*/*rank_0_*optim_states.pt"))
         # A DeepSpeed class in the file would make torch.load import DeepSpeed, which is not the comparison wanted.
         plain = work / "plain.pt"
-        harness.run_module("ckpttools", "convert", shard, plain, "--overwrite", "--json")
+        harness.run_module("ckpttools", "convert", shard, plain, "--overwrite", "--quiet")
         loaders = [
             Contender(
                 name, [sys.executable, "-c", f"import sys, torch, ckpttools; {name}(sys.argv[1])", plain], plain, None

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from ckpttools.adapters.from_training import PEFT_PREFIX, lora_config
 from ckpttools.layouts.checkpoint import Checkpoint
+from ckpttools.layouts.model_config import EMBEDDING, HEAD, HEAD_BIAS
 from ckpttools.layouts.side_files import ADAPTER_CONFIG, SideFiles
-from ckpttools.layouts.vocabulary import EMBEDDING, HEAD, HEAD_BIAS
 from ckpttools.tensors.lazy import TensorMap
 from ckpttools.tensors.matrices import transposed
 

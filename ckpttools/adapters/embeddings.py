@@ -9,13 +9,14 @@ from ckpttools.adapters.checks import require_same_rows
 from ckpttools.adapters.draft import Draft
 from ckpttools.adapters.updates import removals, rows_needed, token_indices, updated_bias, updated_weight
 from ckpttools.errors import MismatchError, UnsupportedError
-from ckpttools.layouts.model_config import set_untied, text_config
-from ckpttools.layouts.vocabulary import EMBEDDING, HEAD, HEAD_BIAS, Vocabulary, resize_vocabulary, with_rows
+from ckpttools.layouts.model_config import EMBEDDING, HEAD, HEAD_BIAS, set_untied, text_config
+from ckpttools.layouts.vocabulary import Vocabulary, resize_vocabulary, with_rows
 from ckpttools.tensors.dtypes import FLOAT32
 from ckpttools.tensors.lazy import LazyTensor, cast
 from ckpttools.tensors.low_rank import LowRankSum
 from ckpttools.tensors.matrices import scaled
 from ckpttools.tensors.stream import same_bits
+from ckpttools.tensors.strided import zeros
 from ckpttools.wording import counted
 
 _LAST_FEW = 8
@@ -273,6 +274,11 @@ def _merge_bias(sides: _Sides, vocabulary: Vocabulary, rows: int, draft: Draft) 
     stored = [copies.in_use for _, copies in sorted(sides.bias.items(), key=lambda item: item[0] != own)]
     bias = next(filter(None, stored), None) or next((draft.tensors[name] for name in vocabulary.biases), None)
     bias = bias and with_rows(bias, rows)
+    is_retied = vocabulary.is_tied and draft.adapter.config.kept_tied and sides.embeddings[0].copies.trained
+    if bias and is_retied and own in vocabulary.biases:
+        # PEFT ties a head to an embedding in `modules_to_save` by replacing it with a layer that has no bias.
+        bias = zeros(bias.dtype, rows)
+        draft.notes.append(f"Under ensure_weight_tying the head was trained without its bias, so {own} is zero.")
     if sides.head.update:
         bias = updated_bias(bias, sides.head.update, draft)
     if bias:

@@ -21,8 +21,8 @@ from ckpttools.adapters.experts import merge_experts, targets_experts
 from ckpttools.adapters.names import BaseNames
 from ckpttools.adapters.updates import updated_bias, updated_weight
 from ckpttools.errors import UnsupportedError
-from ckpttools.layouts.model_config import main_dtype
-from ckpttools.layouts.vocabulary import HEAD, find_vocabulary
+from ckpttools.layouts.model_config import HEAD, main_dtype
+from ckpttools.layouts.vocabulary import find_vocabulary
 from ckpttools.tensors.dtypes import FLOAT32, DType
 from ckpttools.tensors.lazy import LazyTensor, TensorMap, cast
 

@@ -18,7 +18,7 @@ from ckpttools.adapters.old_releases import modernise
 from ckpttools.adapters.open import named_base, open_adapter
 from ckpttools.errors import OutputError, UsageError
 from ckpttools.jobs.live_merge import LiveMerge
-from ckpttools.jobs.options import WriteOptions, check_options
+from ckpttools.jobs.options import WriteOptions, check_options, output_path
 from ckpttools.jobs.whole_model import open_whole_model, require_folder_output
 from ckpttools.jobs.write_model import WriteResult, write_model
 from ckpttools.layouts.checkpoint import Checkpoint
@@ -73,7 +73,7 @@ def merge_lora(
         # A revision belongs to one repository.
         any_revision = replace(settings.hub, revision=None)
         settings = settings if is_local else replace(settings, hub=any_revision)
-        target = _default_output(adapter, opened, is_local) if output is None else local_path(output)
+        target = _default_output(adapter, opened, is_local) if output is None else output_path(output)
         if (target / ADAPTER_CONFIG).exists():
             message = f"{target} holds an adapter, and transformers would apply it to the merged model again."
             raise OutputError("output_exists", message, "Choose another `--output`.", target)

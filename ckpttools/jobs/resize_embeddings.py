@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ckpttools.errors import MismatchError, NotFoundError, UnsupportedError, UsageError
-from ckpttools.jobs.options import WriteOptions, check_options
+from ckpttools.jobs.options import WriteOptions, check_options, output_path
 from ckpttools.jobs.whole_model import open_whole_model, require_folder_output
 from ckpttools.jobs.write_model import WriteResult, write_model
 from ckpttools.layouts.checkpoint import Checkpoint
@@ -16,7 +16,7 @@ from ckpttools.layouts.side_files import CONFIG, SideFiles
 from ckpttools.layouts.tokenizer import add_tokens as add_to_tokenizer
 from ckpttools.layouts.tokenizer import has_vocabulary, token_count, token_ids
 from ckpttools.layouts.vocabulary import find_vocabulary, resize_vocabulary
-from ckpttools.storage.hub import StrPath, local_path
+from ckpttools.storage.hub import StrPath
 from ckpttools.storage.source import logging_retries
 from ckpttools.wording import counted, listed
 
@@ -51,7 +51,7 @@ def resize_embeddings(
         raise UsageError(f"{vocab_size} rows are no multiple of {pad_to_multiple_of}.", "Leave out one of the sizes.")
     if "" in tokens:
         raise UsageError("A token cannot be empty.", "Check the quoting after `--add-token`.")
-    target = require_folder_output(local_path(output))
+    target = require_folder_output(output_path(output))
     with logging_retries() as retries:
         source, own_files = open_whole_model(model, target, settings)
         newer = SideFiles() if tokenizer is None else read_tokenizer(tokenizer, replace(settings.hub, revision=None))

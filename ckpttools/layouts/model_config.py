@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from typing import Any
 
@@ -12,6 +13,15 @@ from ckpttools.tensors.stream import same_bits
 Config = dict[str, Any]
 
 EMBEDDING_NAMES = ("embed_tokens", "wte", "word_embeddings", "embed_in", "shared", "tok_embeddings")
+_RARER_EMBEDDINGS = r"tokens_embed|embed_token|(backbone|rwkv)\.embeddings|transformer\.w"
+EMBEDDING = re.compile(rf"(.+\.)?({'|'.join(EMBEDDING_NAMES)}|{_RARER_EMBEDDINGS})\.weight")
+_HEAD = (
+    r"(.+\.)?(lm_head(\.decoder)?|embed_out|predictions\.decoder|vocab_projector|output_layer|output_projection)"
+    r"|output|proj_out|decoder|head|generator_lm_head"
+)
+HEAD = re.compile(rf"({_HEAD})\.weight")
+HEAD_BIAS = re.compile(rf"({_HEAD}|(.+\.)?predictions)\.bias")
+# transformers leaves out tied heads of other names too, but only these are known to load without.
 _HEAD_NAMES = ("lm_head.weight", "embed_out.weight", "language_model.lm_head.weight")
 
 
@@ -57,8 +67,7 @@ def main_dtype(tensors: TensorMap) -> DType | None:
 
 def embedding_name(tensors: TensorMap) -> str | None:
     """The token embedding, if there is exactly one."""
-    endings = tuple(f".{name}.weight" for name in EMBEDDING_NAMES)
-    found = {t: name for name, t in reversed(tensors.items()) if f".{name}".endswith(endings) and len(t.shape) == 2}
+    found = {t: name for name, t in reversed(tensors.items()) if EMBEDDING.fullmatch(name) and len(t.shape) == 2}
     return next(iter(found.values())) if len(found) == 1 else None
 
 
@@ -86,7 +95,7 @@ def fit_to_weights(config: Config, tensors: TensorMap) -> list[str]:
     if type(stated) is int and stated != rows:
         # Some families keep extra rows on purpose, so a config that came with its weights is left alone.
         warnings.append(f"config.json says vocab_size {stated}, but {embedding} has {rows} rows.")
-    head = next((name for name in _HEAD_NAMES if name in tensors), None)
+    head = next((n for n, t in tensors.items() if HEAD.fullmatch(n) and t.shape == tensors[embedding].shape), None)
     if head and ties_embeddings(config) and not same_bits(tensors[head], tensors[embedding]):
         set_untied(config)
         warnings.append(f"{head} differs from {embedding}, so tie_word_embeddings is now false in config.json.")

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from ckpttools.errors import UnsupportedError
-from ckpttools.layouts.model_config import EMBEDDING_NAMES, Config, set_wherever_present, text_config
+from ckpttools.layouts.model_config import EMBEDDING, HEAD, HEAD_BIAS, Config, set_wherever_present, text_config
 from ckpttools.tensors.dtypes import FLOAT32
 from ckpttools.tensors.lazy import InMemory, LazyTensor, TensorMap, Window
 from ckpttools.tensors.matrices import append_rows, slice_rows
@@ -17,14 +16,6 @@ from ckpttools.tensors.reductions import mean_row
 from ckpttools.tensors.stream import same_bits
 from ckpttools.wording import listed
 
-_RARER_EMBEDDINGS = r"tokens_embed|embed_token|(backbone|rwkv)\.embeddings|transformer\.w"
-EMBEDDING = re.compile(rf"(.+\.)?({'|'.join(EMBEDDING_NAMES)}|{_RARER_EMBEDDINGS})\.weight")
-_HEAD = (
-    r"(.+\.)?(lm_head(\.decoder)?|embed_out|predictions\.decoder|vocab_projector|output_layer|output_projection)"
-    r"|output|proj_out|decoder|head|generator_lm_head"
-)
-HEAD = re.compile(rf"({_HEAD})\.weight")
-HEAD_BIAS = re.compile(rf"({_HEAD}|(.+\.)?predictions)\.bias")
 _LOGIT_OFFSETS = "final_logits_bias"
 _PER_LAYER_TABLE = "embed_tokens_per_layer.weight"
 

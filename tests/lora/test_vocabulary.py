@@ -83,6 +83,7 @@ def test_rows_and_tying_follow_the_training(tmp_path, training, tied):
         ("BloomForCausalLM", {"target_modules": ["dense"], "modules_to_save": ["word_embeddings"]}, False),
         ("BloomForCausalLM", {"target_modules": ["dense"], "modules_to_save": ["lm_head"]}, True),
         ("BloomForCausalLM", {"target_modules": ["lm_head"]}, True),
+        ("PhiForCausalLM", {"modules_to_save": ["embed_tokens"]}, True),
         ("LlamaForCausalLM", {"target_modules": r".*\.embed_tokens"}, False),
     ],
 )
