@@ -77,6 +77,9 @@ def resume(
         else gradient_checkpointing,
     )
 
+    if found and not found.trusted and inherited != Changes():
+        attempts.warn(f"{found.path} was not written by you on this machine, and has changes to inherit: {inherited}.")
+
     report = attempts.examine(source, progress)
     if report:
         show_diagnosis(report)
@@ -170,7 +173,7 @@ def _warn_of_limits(plan: Plan, attempts: Attempts) -> None:
     if plan.command() == plan.record.command:
         attempts.warn(
             f"No argument of the command names {plan.record.earlier_runs[0]}. Checkpoints still go to the new folder, "
-            "but if the script has the old one written into it, its own writes go there."
+            "but if the script has the old one written into it, its own writes and deletions go there."
         )
     if plan.changes.precision_until_step and plan.choice.checkpoint.framework != "trainer":
         attempts.warn(

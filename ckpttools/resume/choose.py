@@ -50,6 +50,8 @@ def locate_run(given: Path | None) -> tuple[Path, Path | None]:
     if not path.is_dir():
         raise NotFoundError("not_a_run", f"{path} is not a folder.", "Name the training's output folder.", path)
     named = next((save for save in saved_in(path) if path.is_relative_to(save)), None)
+    if named is not None and saved_in(named.parent) == [named.parent]:  # The tag inside a checkpoint.
+        named = named.parent
     run = path if named is None else named.parent
     # Accelerate's automatic naming saves one level down, in a folder that may hold nothing else.
     is_automatic = run.name == "checkpoints" and any(run.glob("checkpoint_[0-9]*"))

@@ -11,12 +11,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from ckpttools.errors import OutputError
+from ckpttools.layouts.run_names import TRAINER_CHECKPOINT, TRAINER_STATE
 from ckpttools.resume.record import OWN_FOLDER
 from ckpttools.storage.text import json_bytes, read_json_object
 
 _TENSOR_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors", ".distcp")
 _LARGEST_COPY_BYTES = 50_000_000
-_TRAINER_STATE = "trainer_state.json"
 
 
 def default_output(run: Path) -> Path:
@@ -58,21 +58,21 @@ def name_latest(tag_folder: Path) -> None:
 
 def carry_best_checkpoint(staged: Path, source: Path) -> None:
     """Trainer remembers its best checkpoint by path, and expects to find it in the folder that it rotates."""
-    if not (staged / _TRAINER_STATE).is_file():
+    if not (staged / TRAINER_STATE).is_file():
         return
-    state = read_json_object(staged / _TRAINER_STATE)
+    state = read_json_object(staged / TRAINER_STATE)
     named = state.get("best_model_checkpoint")
     if not isinstance(named, str):
         return
     name = Path(named).name
-    exists = re.fullmatch(r"checkpoint-\d+", name) and (source.parent / name).is_dir()
+    exists = TRAINER_CHECKPOINT.fullmatch(name) and (source.parent / name).is_dir()
     if exists and not (staged.parent / name).exists():
         link_checkpoint(source.parent / name, staged.parent / name)
         older = staged.stat().st_mtime - 60  # Rotation goes by modification time.
         os.utime(staged.parent / name, (older, older))
     state["best_model_checkpoint"] = str(staged.parent / name) if exists else None
-    (staged / _TRAINER_STATE).unlink()
-    (staged / _TRAINER_STATE).write_bytes(json_bytes(state))
+    (staged / TRAINER_STATE).unlink()
+    (staged / TRAINER_STATE).write_bytes(json_bytes(state))
 
 
 def set_aside(output: Path, attempt: int) -> Path:

@@ -20,11 +20,12 @@ from ckpttools.resume.hook_folder import HookFolder
 from ckpttools.resume.observed import Observed
 from ckpttools.resume.processes import LAUNCH_VARIABLE, Family, send
 from ckpttools.resume.signals import NOTICES, STOPPING, collecting_signals
-from ckpttools.wording import listed
+from ckpttools.wording import command, listed
 
 _POLL_SECONDS = 0.25
 _SCAN_SECONDS_BEFORE_TRAINING, _SCAN_SECONDS = 0.25, 5
 _CRASH_SECONDS = 15
+_LINGER_SECONDS = 2  # Helpers such as multiprocessing's tracker end just after their parent.
 _CHECK_IN_SECONDS = 120  # A network file system can take a minute to show another node's file.
 _KEEP_THE_HOOK = (
     "The hook travels in PYTHONPATH. A wrapper must extend that variable (`PYTHONPATH=mine:$PYTHONPATH`), "
@@ -113,6 +114,8 @@ def _wait(
             send(notice, launch.hook.local_rank_pids() & family.members().keys() or [process.pid])
         # A wrapper may leave its ranks running in the background.
         if exited and (process.returncode or not launch.hook.local_rank_pids() & family.members().keys()):
+            if process.returncode == 0 and seen.training_since is None:
+                _warn_of_background(family, seen)
             return False
         hangs_after_crash = settings.auto and seen.crashed_at is not None and now - seen.crashed_at > _CRASH_SECONDS
         if received or seen.refusal or seen.hand_over or hangs_after_crash or (seen.death and settings.auto):
@@ -128,6 +131,19 @@ def _wait(
             elif needs_hook and not all_checked_in and now - (seen.training_since or now) > _CHECK_IN_SECONDS:
                 seen.refusal, all_checked_in = _ranks_without_hook(launch, seen), True
         time.sleep(_POLL_SECONDS)
+
+
+def _warn_of_background(family: Family, seen: Observed) -> None:
+    """What is left may be the training itself, still importing, or a server that would never end."""
+    deadline = time.monotonic() + _LINGER_SECONDS
+    while (left := family.members()) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    if left:
+        words = os.fsdecode(processes.read_proc(next(iter(left)), "cmdline")).rstrip("\0").split("\0")
+        seen.warn(
+            f"The command ended before any training was seen, and {command(*words)} was still running, so ckpt "
+            "stopped it. A script that starts the training with `&` must end in `wait`."
+        )
 
 
 def _read_events(launch: Launch, seen: Observed) -> None:

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from ckpttools.resume import hook
+from ckpttools.resume.choose import locate_run
 from ckpttools.resume.command import stated_rank_count
-from ckpttools.resume.hook.paths import redirect_arguments
+from ckpttools.resume.hook.paths import is_one_save, redirect_arguments, run_around
 from ckpttools.resume.hook.settings import Settings
 from ckpttools.resume.watch import Watch
 
@@ -97,6 +98,47 @@ def test_only_arguments_that_name_the_run_are_redirected(run, before, after, tmp
 )
 def test_rank_count_is_read_only_where_the_flags_settle_it(command, count):
     assert stated_rank_count(command.split()) == count
+
+
+@pytest.mark.parametrize(
+    ("arguments", "folder", "expected"),
+    [
+        ("--output_dir out", "out/checkpoint-20", True),
+        ("--output_dir out --resume out/checkpoint-20", "out/checkpoint-20", True),
+        ("--output_dir runs/sft-epoch3/", "runs/sft-epoch3", False),
+        ("--save=runs/bs8_steps1000", "runs/bs8_steps1000", False),
+    ],
+)
+def test_run_named_like_a_checkpoint_is_not_taken_for_one(arguments, folder, expected, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["t.py", *arguments.split()])
+
+    assert is_one_save(str(tmp_path / folder)) == expected
+
+
+@pytest.mark.parametrize(
+    ("arguments", "checkpoint", "run"),
+    [
+        ("--output_dir out", "out/step_20", "out"),
+        ("--output_dir out", "out/checkpoints/step_20", "out"),
+        ("--output_dir out/checkpoints --logs out", "out/checkpoints/step_20", "out/checkpoints"),
+        ("--data .", "checkpoints/step_20", "checkpoints"),
+    ],
+)
+def test_recorded_run_is_the_folder_that_the_command_names(arguments, checkpoint, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["t.py", *arguments.split()])
+
+    assert run_around(checkpoint) == str(tmp_path / run)
+
+
+def test_tag_inside_a_checkpoint_names_that_checkpoint(tmp_path):
+    tag = tmp_path / "checkpoint-20" / "global_step20"
+    tag.mkdir(parents=True)
+    (tag / "mp_rank_00_model_states.pt").touch()
+    (tag.parent / "latest").write_text(tag.name)
+
+    assert locate_run(tag) == (tmp_path, tag.parent)
 
 
 def test_hook_is_python_38_and_imports_only_the_standard_library():

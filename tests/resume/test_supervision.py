@@ -96,6 +96,12 @@ def test_run_passes_on_words_output_and_status(tmp_path):
     assert "saved no checkpoint" in ckpt("resume", cwd=tmp_path).stderr
 
 
+def test_training_left_in_the_background_is_not_stopped_in_silence(tmp_path):
+    _, result = launch("run", "--json", "--", "sh", "-c", "sleep 60 &", cwd=tmp_path)
+
+    assert "`sleep 60` was still running" in result["warnings"][0]
+
+
 def test_users_own_sitecustomize_still_runs(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("MINE = 5\n")
     code = "import sitecustomize, sys; sys.exit(sitecustomize.MINE + ('ckpt_hook' in sys.modules))"
@@ -194,6 +200,15 @@ def test_command_from_a_download_is_shown_and_not_run_unasked(origin, run, tmp_p
 
     assert "Command: touch launched" in ckpt("resume", "--yes", "-q", cwd=run).stderr
     assert (tmp_path / "launched").exists()
+
+
+def test_changes_from_a_download_are_pointed_out(run, tmp_path):
+    write_record(Record(("true",), tmp_path, run, (), Changes(0.5)), run / IN_RUN)
+    (run / IN_RUN).write_text((run / IN_RUN).read_text().replace("0.5", "0.01"))
+
+    result = ckpttools.jobs.resume.resume(run, ["true", str(run)], dry_run=True)
+
+    assert "learning rate x 0.01" in result.warnings[0]
 
 
 def test_changes_are_inherited_and_replaced_not_multiplied(run, tmp_path):

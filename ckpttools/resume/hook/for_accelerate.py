@@ -10,6 +10,7 @@ from typing import Any
 from .for_deepspeed import set_precision
 from .models import adapt_model
 from .patching import Call, Function, Patches, need
+from .paths import run_around
 from .progress import scale_of_scaler
 from .session import Session
 
@@ -56,7 +57,7 @@ def patch_accelerator(module: Any, patches: Patches, session: Session) -> None:
     @patches.around(accelerator_class, "load_state", "input_dir")
     def load_state(original: Function, accelerator: Any, input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
         result = original(accelerator, input_dir, *args, **kwargs)
-        session.note_own_resume(os.path.dirname(os.path.realpath(input_dir)) if input_dir else accelerator.project_dir)
+        session.note_own_resume(run_around(input_dir) if input_dir else accelerator.project_dir)
         return result
 
 
@@ -117,7 +118,7 @@ def _patch_save(accelerator_class: Any, patches: Patches, session: Session) -> N
                 return call()
             else:
                 folder = call.arguments["output_dir"] = session.redirect(call.arguments["output_dir"])
-                run = os.path.dirname(os.path.realpath(folder))
+                run = run_around(folder)
             # Many loops save on the main process alone, which only DeepSpeed forbids.
             stack.enter_context(session.saving(folder, run, on_all_ranks=_uses_deepspeed(accelerator)))
             return call()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from typing import Any
 
@@ -11,13 +10,12 @@ from .batch import fit_batch
 from .deepspeed_state import load_in_any_precision
 from .models import adapt_model
 from .patching import Call, Function, MisfitError, Patches, need
-from .paths import in_new_run
+from .paths import in_new_run, is_one_save, run_around
 from .progress import scale_of_engine
 from .session import Session
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _TIED_TO_PRECISION = ("bfloat16", "amp", "torch_autocast", "data_types", "communication_data_type")
-_ONE_SAVE = re.compile(r"(step|checkpoint|ckpt|epoch|iter)s?[-_=]?\d+$", re.IGNORECASE)
 
 
 def set_precision(config: dict[str, Any], precision: str) -> None:
@@ -87,11 +85,12 @@ def patch_engine(module: Any, patches: Patches, session: Session) -> None:
             return call()
         folder = call.arguments["save_dir"] = session.redirect(call.arguments["save_dir"])
         folder, tag = os.path.realpath(folder), call.arguments["tag"]
-        if _ONE_SAVE.search(os.path.basename(folder)) and folder != session.settings.run:
-            checkpoint = folder
+        if is_one_save(folder) and folder != session.settings.run:
+            checkpoint, run = folder, run_around(folder)
         else:
             checkpoint = os.path.join(folder, f"global_step{engine.global_steps}" if tag is None else str(tag))
-        with session.saving(checkpoint, os.path.dirname(checkpoint)):
+            run = os.path.dirname(checkpoint)
+        with session.saving(checkpoint, run):
             return call()
 
     _watch_steps(engine_class, patches, session)
@@ -104,7 +103,7 @@ def patch_engine(module: Any, patches: Patches, session: Session) -> None:
             result = original(engine, load_dir, *args, **kwargs)
             if engine.global_steps:
                 folder = os.path.realpath(load_dir)
-                session.note_own_resume(os.path.dirname(folder) if _ONE_SAVE.search(folder) else folder)
+                session.note_own_resume(run_around(folder) if is_one_save(folder) else folder)
             return result
 
     if session.settings.changes_batch and session.settings.framework == "deepspeed":
@@ -159,6 +158,11 @@ def _patch_load(engine_class: Any, patches: Patches, session: Session) -> None:
             folder, tag = os.path.split(str(settings.tag_folder))
             if arguments["tag"] not in (None, tag):
                 session.warn(f"The script asked for the tag {arguments['tag']} and was given {tag}.")
+            elif os.path.realpath(arguments["load_dir"]) != folder:
+                session.warn(
+                    f"The script asked for {asked} and was given {folder}. "
+                    "If it takes its step from the folder's name, it is now at the wrong step."
+                )
             arguments.update(load_dir=folder, tag=tag)
         try:
             with session.setting_up():

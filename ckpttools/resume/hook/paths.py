@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from typing import Sequence
 
 from .settings import Settings
@@ -13,10 +14,35 @@ _NAMES_AN_INPUT = re.compile(r"name|data|token|cache|config|pythonpath|^-*(model
 _NAMES_A_SETTING = re.compile(r"steps|limit|strategy|every|interval|type|precision|runs$")
 _NAMES_A_FOLDER = re.compile(r"out|dir|path|folder|save|load|resume|ckpt|checkpoint|root|run|exp|log|^-.$")
 _RESUMES = re.compile(r"resume|load|restore|from")
+_NAMES_ONE_SAVE = re.compile(r"(step|checkpoint|ckpt|epoch|iter)s?[-_=]?\d+$", re.IGNORECASE)
 
 
 def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
+
+
+def is_one_save(folder: str) -> bool:
+    """Whether DeepSpeed's `save_dir` is a checkpoint. A run can have such a name too, as in `--output sft-epoch3`."""
+    return bool(_NAMES_ONE_SAVE.search(folder)) and not _is_an_argument(folder)
+
+
+def run_around(checkpoint: str) -> str:
+    """The run that holds a checkpoint. A script that is given `out` may save under `out/checkpoints`."""
+    folder = os.path.dirname(os.path.realpath(checkpoint))
+    outer, name = os.path.split(folder)
+    is_below_run = name == "checkpoints" and _is_an_argument(outer) and not _is_an_argument(folder)
+    return outer if is_below_run and not is_within(os.getcwd(), outer) else folder
+
+
+def _is_an_argument(folder: str) -> bool:
+    """Whether this process's command line names the folder, other than as a checkpoint to resume from."""
+    for previous, word in zip(sys.argv, sys.argv[1:]):
+        flag, equals, value = word.partition("=")
+        if not equals or os.sep in flag:
+            flag, value = previous if previous.startswith("-") else "", word
+        if value and not _RESUMES.search(flag) and os.path.realpath(os.path.expanduser(value)) == folder:
+            return True
+    return False
 
 
 def in_new_run(path: str, settings: Settings) -> str | None:

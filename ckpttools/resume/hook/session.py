@@ -155,6 +155,11 @@ class Session:
         checkpoint = os.path.realpath(checkpoint)
         if self.settings.checkpoint is not None and is_within(checkpoint, self.settings.checkpoint):
             self._unlink_staged(self.settings.checkpoint)
+        if self.settings.run is not None and not is_within(checkpoint, os.path.realpath(self.settings.run)):
+            self.warn(
+                f"The script saves into {os.path.realpath(run)}, outside the new run folder. "
+                "`--auto` and a later `ckpt resume` will not find those checkpoints."
+            )
         self.progress.flush()
         if self.progress.enabled:
             self.emit("saving", path=checkpoint, run=os.path.realpath(run), step=self.progress.step)
