@@ -28,8 +28,9 @@ def save_fsdp(folder: Path, model: str) -> None:
 def save_zero2(folder: Path, model: str) -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed("gloo")
-    module = torch.nn.ParameterList(weights(shape.numel(), 0).view(shape) for shape in MODELS[model]().values())
-    module.forward = lambda: sum(parameter.square().sum() for parameter in module)
+    module = torch.nn.Module()
+    module.weights = torch.nn.ParameterList(weights(s.numel(), 0).view(s) for s in MODELS[model]().values())
+    module.forward = lambda: sum(parameter.square().sum() for parameter in module.weights)
     zero = {"stage": 2, "reduce_bucket_size": 10**7}
     config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}, "zero_optimization": zero}
     engine = deepspeed.initialize(model=module, optimizer=torch.optim.AdamW(module.parameters()), config=config)[0]
