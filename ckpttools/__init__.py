@@ -34,10 +34,16 @@ if TYPE_CHECKING:
     from ckpttools.jobs.repair import RepairResult, repair
     from ckpttools.jobs.reshard import ReshardResult, reshard
     from ckpttools.jobs.resize_embeddings import resize_embeddings
+    from ckpttools.jobs.resume import resume
+    from ckpttools.jobs.run import run
     from ckpttools.jobs.write_model import WriteResult
     from ckpttools.jobs.zero_to_fp32 import zero_to_fp32
+    from ckpttools.resuming.changes import Changes
+    from ckpttools.resuming.result import Attempt, TrainingResult
 
 __all__ = [
+    "Attempt",
+    "Changes",
     "CheckpointReport",
     "CkptError",
     "Comparison",
@@ -56,6 +62,7 @@ __all__ = [
     "TensorDifference",
     "TensorInfo",
     "TensorOutcome",
+    "TrainingResult",
     "UnsupportedError",
     "UsageError",
     "WriteOptions",
@@ -70,6 +77,8 @@ __all__ = [
     "repair",
     "reshard",
     "resize_embeddings",
+    "resume",
+    "run",
     "zero_to_fp32",
 ]
 
@@ -81,6 +90,10 @@ _EXPORTS_BY_MODULE = {
     "health.salvage": ("TensorOutcome",),
     "jobs.diff": ("Comparison", "TensorDifference", "diff"),
     "jobs.merge_lora": ("merge_lora",),
+    "jobs.resume": ("resume",),
+    "jobs.run": ("run",),
+    "resuming.changes": ("Changes",),
+    "resuming.result": ("Attempt", "TrainingResult"),
     "jobs.reshard": ("ReshardResult", "reshard"),
     "jobs.repair": ("RepairResult", "repair"),
     "jobs.resize_embeddings": ("resize_embeddings",),

@@ -11,7 +11,7 @@ from ckpttools.cli.output import print_json, say
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from ckpttools.resume.result import TrainingResult
+    from ckpttools.resuming.result import TrainingResult
 
 
 def supervising(function: Function) -> Function:

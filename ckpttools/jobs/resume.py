@@ -13,13 +13,13 @@ from ckpttools import wording
 from ckpttools.errors import CkptError, NotFoundError, UsageError
 from ckpttools.health.report import RunReport
 from ckpttools.jobs.reshard import reshard
-from ckpttools.resume import choose, escalate, run_folder
-from ckpttools.resume.attempts import Attempts, Supervision
-from ckpttools.resume.changes import Changes
-from ckpttools.resume.command import check_words, require_runnable, require_single_supervisor, stated_rank_count
-from ckpttools.resume.plan import Plan, make_plan
-from ckpttools.resume.record import FoundRecord, Record, record_for
-from ckpttools.resume.result import TrainingResult
+from ckpttools.resuming import choose, escalate, run_folder
+from ckpttools.resuming.attempts import Attempts, Supervision
+from ckpttools.resuming.changes import Changes
+from ckpttools.resuming.command import check_words, require_runnable, require_single_supervisor, stated_rank_count
+from ckpttools.resuming.plan import Plan, make_plan
+from ckpttools.resuming.record import FoundRecord, Record, record_for
+from ckpttools.resuming.result import TrainingResult
 from ckpttools.storage.hub import StrPath, existing_path, local_path
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from ckpttools.errors import UsageError
 from ckpttools.jobs.resume import reshard_for_launch
-from ckpttools.resume.attempts import Attempts, Supervision
-from ckpttools.resume.command import check_words, require_runnable, require_single_supervisor
-from ckpttools.resume.record import Record
-from ckpttools.resume.result import TrainingResult
+from ckpttools.resuming.attempts import Attempts, Supervision
+from ckpttools.resuming.command import check_words, require_runnable, require_single_supervisor
+from ckpttools.resuming.record import Record
+from ckpttools.resuming.result import TrainingResult
 
 
 def run(

@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from ckpttools.resume.hook.settings import Settings
-from ckpttools.resume.hook_folder import HookFolder
+from ckpttools.resuming.hook.settings import Settings
+from ckpttools.resuming.hook_folder import HookFolder
 from tests.resume.launching import PYTHON, SCRIPTS
 
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from ckpttools.resume import hook
-from ckpttools.resume.choose import locate_run
-from ckpttools.resume.command import stated_rank_count
-from ckpttools.resume.hook.paths import is_one_save, redirect_arguments, run_around
-from ckpttools.resume.hook.settings import Settings
-from ckpttools.resume.watch import Watch
+from ckpttools.resuming import hook
+from ckpttools.resuming.choose import locate_run
+from ckpttools.resuming.command import stated_rank_count
+from ckpttools.resuming.hook.paths import is_one_save, redirect_arguments, run_around
+from ckpttools.resuming.hook.settings import Settings
+from ckpttools.resuming.watch import Watch
 
 
 def first_death(loss, scale=lambda step: None, steps=1500):

@@ -14,8 +14,8 @@ import pytest
 import ckpttools.jobs.resume
 import ckpttools.jobs.run
 from ckpttools.errors import CkptError
-from ckpttools.resume.changes import Changes
-from ckpttools.resume.record import IN_RUN, Record, write_record
+from ckpttools.resuming.changes import Changes
+from ckpttools.resuming.record import IN_RUN, Record, write_record
 from tests.resume.launching import OldRun, launch, python, torchrun
 from tests.support import CKPT, ckpt, fingerprint
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from ckpttools.health.report import RunReport, errors_in
 from ckpttools.health.run import TRAINING_FAULTS
-from ckpttools.resume.changes import Changes
-from ckpttools.resume.observed import Observed
+from ckpttools.resuming.changes import Changes
+from ckpttools.resuming.observed import Observed
 
 NUMERICAL = ("loss_scale", "nan_loss", "diverged")
 

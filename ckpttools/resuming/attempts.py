@@ -13,17 +13,17 @@ from pathlib import Path
 
 from ckpttools.errors import CkptError, OutputError, UsageError
 from ckpttools.health.report import RunReport
-from ckpttools.resume import choose, escalate, run_folder
-from ckpttools.resume.changes import Changes
-from ckpttools.resume.choose import Choice
-from ckpttools.resume.hook.settings import Settings
-from ckpttools.resume.hook_folder import HookFolder
-from ckpttools.resume.observed import Observed
-from ckpttools.resume.plan import Plan, make_plan
-from ckpttools.resume.record import IN_RUN, OWN_FOLDER, WHERE_STARTED, Record, write_record
-from ckpttools.resume.result import Attempt, TrainingResult
-from ckpttools.resume.supervise import Ending, Launch, supervise
-from ckpttools.resume.watch import Watch
+from ckpttools.resuming import choose, escalate, run_folder
+from ckpttools.resuming.changes import Changes
+from ckpttools.resuming.choose import Choice
+from ckpttools.resuming.hook.settings import Settings
+from ckpttools.resuming.hook_folder import HookFolder
+from ckpttools.resuming.observed import Observed
+from ckpttools.resuming.plan import Plan, make_plan
+from ckpttools.resuming.record import IN_RUN, OWN_FOLDER, WHERE_STARTED, Record, write_record
+from ckpttools.resuming.result import Attempt, TrainingResult
+from ckpttools.resuming.supervise import Ending, Launch, supervise
+from ckpttools.resuming.watch import Watch
 from ckpttools.tensors.stream import Progress
 from ckpttools.wording import command, counted
 

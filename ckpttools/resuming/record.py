@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from ckpttools.errors import DamagedError, UnsupportedError
-from ckpttools.resume.changes import Changes
+from ckpttools.resuming.changes import Changes
 from ckpttools.storage.text import json_bytes, read_json_object
 
 RECORD_VERSION = 1

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckpttools.errors import UnsupportedError
-from ckpttools.resume.changes import Changes
-from ckpttools.resume.choose import Choice, require_supported, saved_in_any
-from ckpttools.resume.hook.paths import redirect_arguments
-from ckpttools.resume.hook.settings import Settings
-from ckpttools.resume.ranks import global_batch_to_keep, may_hide_ranks
-from ckpttools.resume.record import Record
+from ckpttools.resuming.changes import Changes
+from ckpttools.resuming.choose import Choice, require_supported, saved_in_any
+from ckpttools.resuming.hook.paths import redirect_arguments
+from ckpttools.resuming.hook.settings import Settings
+from ckpttools.resuming.ranks import global_batch_to_keep, may_hide_ranks
+from ckpttools.resuming.record import Record
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ckpttools.errors import CkptError
-from ckpttools.resume.watch import Death, Watch
+from ckpttools.resuming.watch import Death, Watch
 
 
 @dataclass

@@ -11,7 +11,7 @@ from ckpttools.errors import CkptError, NotFoundError, UnsupportedError
 from ckpttools.health.report import CheckpointReport, RunReport, errors_in
 from ckpttools.health.run import TRAINING_FAULTS, examine_run
 from ckpttools.health.saves import find_saves
-from ckpttools.resume.record import IN_RUN, WHERE_STARTED, read_record
+from ckpttools.resuming.record import IN_RUN, WHERE_STARTED, read_record
 from ckpttools.tensors.stream import Progress
 from ckpttools.wording import command, listed
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckpttools.resume.changes import Changes
+from ckpttools.resuming.changes import Changes
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ckpttools.errors import OutputError
 from ckpttools.layouts.run_names import TRAINER_CHECKPOINT, TRAINER_STATE
-from ckpttools.resume.record import OWN_FOLDER
+from ckpttools.resuming.record import OWN_FOLDER
 from ckpttools.storage.text import json_bytes, read_json_object
 
 _TENSOR_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors", ".distcp")

@@ -14,12 +14,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ckpttools.errors import CkptError, NotFoundError
-from ckpttools.resume import processes
-from ckpttools.resume.choose import saved_in_any
-from ckpttools.resume.hook_folder import HookFolder
-from ckpttools.resume.observed import Observed
-from ckpttools.resume.processes import LAUNCH_VARIABLE, Family, send
-from ckpttools.resume.signals import NOTICES, STOPPING, collecting_signals
+from ckpttools.resuming import processes
+from ckpttools.resuming.choose import saved_in_any
+from ckpttools.resuming.hook_folder import HookFolder
+from ckpttools.resuming.observed import Observed
+from ckpttools.resuming.processes import LAUNCH_VARIABLE, Family, send
+from ckpttools.resuming.signals import NOTICES, STOPPING, collecting_signals
 from ckpttools.wording import command, listed
 
 _POLL_SECONDS = 0.25

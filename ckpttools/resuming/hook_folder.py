@@ -10,10 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ckpttools.resume import hook
-from ckpttools.resume.command import flag_that_skips_hook
-from ckpttools.resume.hook.settings import EVENTS_FOLDER, RANKS_FOLDER, Settings, write_settings
-from ckpttools.resume.processes import read_proc
+from ckpttools.resuming import hook
+from ckpttools.resuming.command import flag_that_skips_hook
+from ckpttools.resuming.hook.settings import EVENTS_FOLDER, RANKS_FOLDER, Settings, write_settings
+from ckpttools.resuming.processes import read_proc
 
 
 class HookFolder:
