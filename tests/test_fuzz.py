@@ -144,6 +144,10 @@ def test_an_index(new_file, mutations):
 @pytest.fixture(scope="module")
 def fsdp(tmp_path_factory):
     dcp.save({"model": TENSORS}, checkpoint_id=(folder := tmp_path_factory.mktemp("fsdp")), no_dist=True)
+    # A path and a random id would make each run mutate different bytes.
+    metadata = pickle.loads((folder / ".metadata").read_bytes())
+    metadata.storage_meta = None
+    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
     return folder
 
 

@@ -1,6 +1,7 @@
 """Expert, pipeline and tensor parallelism, and FSDP, against the live models."""
 
 import os
+import pickle
 import shutil
 
 import numpy as np
@@ -199,3 +200,16 @@ def test_tiles_that_overlap_by_as_much_as_they_leave_out():
 
     with pytest.raises(ValueError, match="overlap"):
         from_tiles(INT64, (2, 4), [((0, 0), half), ((0, 1), half)])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_an_fsdp_tensor_is_empty_only_if_its_chunk_is(tmp_path):
+    dcp.save({"empty": torch.ones(0, 2), "full": torch.ones(3)}, checkpoint_id=tmp_path)
+    assert ckpttools.load(tmp_path)["empty"].shape == (0, 2)
+    metadata = pickle.loads((tmp_path / ".metadata").read_bytes())
+    entry = metadata.state_dict_metadata["full"]
+    entry.size = entry.chunks[0].sizes = torch.Size([0])
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
+
+    with pytest.raises(ckpttools.DamagedError):
+        ckpttools.load(tmp_path)

@@ -56,7 +56,7 @@ def is_directory_sound(file: SourceFile, end: int) -> bool:
         )
         name = file.read(entry.header_offset + LOCAL_HEADER.size, name_length)
         is_same = (signature, flags, method) == (LOCAL_SIGNATURE, entry.flag_bits, entry.compress_type)
-        is_file = entry.is_dir() or not entry.external_attr & _DOS_FOLDER
+        is_file = entry.filename.endswith("/") or not entry.external_attr & _DOS_FOLDER
         is_named = name == entry.orig_filename.encode("utf-8" if flags & _UTF8_NAME else "cp437")
         if not (is_same and is_file and is_named and entry.filename.startswith(f"{top}/")) or entry.volume:
             return False

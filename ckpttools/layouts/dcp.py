@@ -48,12 +48,12 @@ class _Chunk(LazyTensor):
 
     def read_into(self, start: int, out: Array, workspace: Workspace) -> None:
         if self._saved is None:
-            saved = self._open()
+            saved = self.open()
             with _opening:
                 self._saved = self._saved or saved
         self._saved.read_into(start, out, workspace)
 
-    def _open(self) -> SavedTensor:
+    def open(self) -> SavedTensor:
         is_zip = self._section.head(len(LOCAL_SIGNATURE)) == LOCAL_SIGNATURE
         saved = read_zip(self._section).tree if is_zip else None
         if not isinstance(saved, SavedTensor) or (saved.dtype, saved.shape) != (self.dtype, self.shape):
@@ -169,16 +169,16 @@ def _tensors(entries: dict[str, dict[str, Any]], storage_data: Any, index: Path)
     open_file = cache(lambda name: _open_rank_file(paths[name], paths))
     tensors: TensorMap = {}
     for name, entry in entries.items():
-        dtype, tiles = _dtype(entry["properties"], name, index), []
+        dtype, size, tiles = _dtype(entry["properties"], name, index), _sizes(entry["size"]), []
         for chunk in map(attributes_of, entry["chunks"]):
             corner, shape = _sizes(chunk["offsets"]), _sizes(chunk["sizes"])
-            if 0 not in shape:
+            # An empty chunk can share its corner with another. An empty tensor is checked now, as it is never read.
+            if 0 not in shape or (0 in size and (name, corner) in places and len(entry["chunks"]) == 1):
                 place = places[name, corner]
-                tiles.append(
-                    (corner, _Chunk(_section(open_file(place["relative_path"]), place, name), name, dtype, shape))
-                )
+                part = _Chunk(_section(open_file(place["relative_path"]), place, name), name, dtype, shape)
+                tiles.append((corner, part if part.numel else part.open()))
         try:
-            tensors[name] = from_tiles(dtype, _sizes(entry["size"]), tiles)
+            tensors[name] = from_tiles(dtype, size, tiles)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from error
     return tensors, list(paths.values())

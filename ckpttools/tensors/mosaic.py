@@ -21,7 +21,7 @@ _MOST_GRID_CELLS = 1 << 24
 def from_tiles(dtype: DType, shape: Shape, tiles: Sequence[Tile]) -> LazyTensor:
     """Raises ValueError unless the tiles cover the shape exactly once."""
     tiles = sorted((tile for tile in tiles if tile[1].numel), key=lambda tile: tile[0])
-    if not math.prod(shape):
+    if not tiles and not math.prod(shape):
         return Window(zeros(dtype, 0), 0, shape)
     _require_exact_cover(dtype, shape, tiles)
     if all(tile.shape[1:] == shape[1:] for _, tile in tiles):
