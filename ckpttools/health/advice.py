@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ckpttools.errors import CkptError
 from ckpttools.layouts.zero.states import read_model_states, release
+from ckpttools.storage.hub import with_own_name
 from ckpttools.wording import command
 
 _LOSSES_OF_ONE_FILE = ("corrupt", "crc_mismatch", "empty", "missing_rank", "stale_shard", "truncated")
@@ -16,7 +17,7 @@ _LOSSES_OF_ONE_FILE = ("corrupt", "crc_mismatch", "empty", "missing_rank", "stal
 
 def repair_command(target: Path) -> str:
     """Its output is a name that is free, and that Trainer's rotation passes over."""
-    named = target if target.name not in ("", "..") else target.resolve()
+    named = with_own_name(target)
     candidates = (named.with_name(f"repaired{f'-{n}' if n > 1 else ''}-{named.name}") for n in range(1, 1 << 20))
     return command("ckpt", "repair", target, "--output", next(path for path in candidates if not os.path.lexists(path)))
 

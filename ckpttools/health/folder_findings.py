@@ -28,6 +28,7 @@ from ckpttools.layouts.zero.files import is_shard_name, list_tag
 from ckpttools.layouts.zero.locate import Located, read_latest, tags_in
 from ckpttools.layouts.zero.read import read_zero
 from ckpttools.layouts.zero.states import release
+from ckpttools.storage.hub import with_own_name
 from ckpttools.storage.source import SourceFile, list_folder
 from ckpttools.storage.text import read_json_object
 from ckpttools.tensors.dtypes import all_finite
@@ -235,7 +236,7 @@ def _vocabulary_findings(model: Checkpoint, folder: Path) -> Iterator[Finding]:
         yield Finding("config_mismatch", "warning", folder / CONFIG, message, f"Set vocab_size to {rows} in it.")
     tokens = max(token_ids(side_files).values(), default=-1) + 1
     if tokens > rows:
-        named = folder if folder.name not in ("", "..") else folder.resolve()
+        named = with_own_name(folder)
         output = named.with_name(f"resized-{named.name}")
         message = f"The tokenizer in {folder} has {tokens:,} tokens, but {embedding} has only {rows:,} rows."
         fix = f"Run {command('ckpt', 'resize-embeddings', folder, '--tokenizer', folder, '--output', output)}."

@@ -56,7 +56,7 @@ def plan_folder_repair(folder: Path, tag: str | None) -> tuple[RepairPlan, str |
                 "unrecoverable", message, "Restore the file, or use an earlier checkpoint.", finding.file
             )
     _refuse_a_run(folder, tag_folder, names)
-    prefix = "" if tag_folder in (None, folder) else f"{tag_folder and tag_folder.name}/"
+    prefix = "" if tag_folder is None or tag_folder == folder else f"{tag_folder.name}/"
     is_whole = tag_folder is not None and repair_tag(plan, tag_folder, prefix)
     if prefix:
         _settle_latest(plan, folder, prefix.removesuffix("/"))
@@ -133,9 +133,10 @@ def _sound_weights(folder: Path, tag_folder: Path, plan: RepairPlan) -> Checkpoi
     if module_file in harmed or module_file.name.startswith("zero") or len(files.mp_ranks) > 1 or files.experts:
         raise damaged(min(harmed), "is damaged too")
     model = read_model_states(module_file)
-    precision = "bfloat16" if model.is_bf16 else "float16" if model.is_half_precision else None
     frozen, buffers = frozenset(model.frozen_shapes), frozenset(model.buffer_names or ())
-    return Checkpoint("zero", tag_folder, model.module, [], folder, frozen, buffers, {"precision": precision})
+    return Checkpoint(
+        "zero", tag_folder, model.module, [], folder, frozen, buffers, {"precision": model.half_precision}
+    )
 
 
 def _other_files(folder: Path, tag_folder: Path | None) -> Iterator[Path]:

@@ -66,7 +66,13 @@ def repair(
 
         files = ModelPlan(plan.files, plan.small_files)
         require_space(target, sum(files.sizes.values()))
-        commit = Commit(target, not source.is_dir(), (), True, (), progress, require_consistent)
+        commit = Commit(
+            target,
+            is_one_file=not source.is_dir(),
+            allow_non_finite=True,
+            progress=progress,
+            before_commit=require_consistent,
+        )
         if not dry_run and (non_finite := write_plan(files, commit)):
             warnings.append(f"NaN or infinite values were copied as they are, in {listed(non_finite)}.")
     complete = not (lost or plan.lost_files or unmended)

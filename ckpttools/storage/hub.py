@@ -30,6 +30,11 @@ def local_path(path: StrPath) -> Path:
     return Path(os.path.expanduser(path))
 
 
+def with_own_name(path: Path) -> Path:
+    """The path as typed, unless that is `.` or ends in `..`, which do not say what the folder is called."""
+    return path.resolve() if path.name in ("", "..") else path
+
+
 def existing_path(path: StrPath) -> Path:
     found = local_path(path)
     try:

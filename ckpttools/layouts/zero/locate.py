@@ -9,6 +9,7 @@ from pathlib import Path
 from ckpttools.errors import NotFoundError
 from ckpttools.layouts.run_names import TRAINER_CHECKPOINT
 from ckpttools.layouts.zero.files import is_shard_name, is_tag_folder
+from ckpttools.storage.hub import with_own_name
 from ckpttools.storage.source import list_folder
 from ckpttools.storage.text import child_named, read_text
 from ckpttools.wording import command, listed, natural_order
@@ -39,7 +40,7 @@ def locate_tag(path: Path, tag: str | None = None) -> Located:
 
 def default_output(located: Located, label: str) -> Path:
     """Beside the checkpoint, under a name that Trainer's rotation of `checkpoint-*` passes over."""
-    folder = located.folder if located.folder.name not in ("", "..") else located.folder.resolve()
+    folder = with_own_name(located.folder)
     name = folder.name
     if located.tag_folder != located.folder and len(tags_in(located.folder)) > 1:
         name += f"-{located.tag_folder.resolve().name}"

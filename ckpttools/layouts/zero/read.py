@@ -15,6 +15,7 @@ from ckpttools.layouts.zero.ranks import require_one_save
 from ckpttools.layouts.zero.state_dict import StateDict
 from ckpttools.layouts.zero.states import ModelStates
 from ckpttools.layouts.zero.tensor_parallel import merge_slices, unrecorded_split
+from ckpttools.storage.hub import with_own_name
 from ckpttools.wording import counted, listed
 
 
@@ -30,7 +31,7 @@ def read_zero(located: Located, *, exclude_frozen: bool = False, trust_shards: b
     if not reading.has_crcs:
         reading.warnings.append("These files hold no checksums, so damage inside a tensor would go unnoticed.")
     details: dict[str, object] = {
-        "tag": located.tag_folder.resolve().name if located.tag_folder.name in ("", "..") else located.tag_folder.name,
+        "tag": with_own_name(located.tag_folder).name,
         "step": model.count("global_steps"),
         "stage": reading.stage,
         "world_size": reading.data_ranks * len(models),
@@ -97,6 +98,6 @@ def _absent_frozen_warning(model: ModelStates, state: StateDict, stage: int) -> 
 
 def _precision(model: ModelStates) -> str | None:
     if model.is_half_precision:
-        return "bfloat16" if model.is_bf16 else "float16"
+        return model.half_precision
     dtypes = Counter(tensor.dtype.name for tensor in model.module.values() if tensor.dtype.is_float)
     return dtypes.most_common(1)[0][0] if dtypes else None

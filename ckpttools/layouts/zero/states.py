@@ -54,8 +54,13 @@ class ModelStates:
         return True in (self.config("bf16", "enabled"), self.config("bfloat16", "enabled"))
 
     @property
+    def half_precision(self) -> str | None:
+        """The dtype that the config trains in, unless that is fp32 or no config was saved."""
+        return "bfloat16" if self.is_bf16 else "float16" if self.config("fp16", "enabled") is True else None
+
+    @property
     def is_half_precision(self) -> bool:
-        return self.is_bf16 or self.config("fp16", "enabled") is True
+        return self.half_precision is not None
 
     @property
     def buffer_names(self) -> set[str] | None:
