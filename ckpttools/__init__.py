@@ -21,9 +21,10 @@ from ckpttools.errors import (
 )
 
 if TYPE_CHECKING:
+    from ckpttools.formats.salvage import TensorOutcome
     from ckpttools.formats.tree import Global, Inert
     from ckpttools.health.report import CheckpointReport, Finding, RunReport
-    from ckpttools.health.salvage import TensorOutcome
+    from ckpttools.jobs.average import average
     from ckpttools.jobs.convert import convert
     from ckpttools.jobs.diff import Comparison, TensorDifference, diff
     from ckpttools.jobs.doctor import doctor
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
     from ckpttools.jobs.resize_embeddings import resize_embeddings
     from ckpttools.jobs.resume import resume
     from ckpttools.jobs.run import run
-    from ckpttools.jobs.write_model import WriteResult
+    from ckpttools.jobs.writing import WriteResult
     from ckpttools.jobs.zero_to_fp32 import zero_to_fp32
     from ckpttools.resuming.changes import Changes
     from ckpttools.resuming.result import Attempt, TrainingResult
@@ -68,6 +69,7 @@ __all__ = [
     "WriteOptions",
     "WriteResult",
     "__version__",
+    "average",
     "convert",
     "diff",
     "doctor",
@@ -86,8 +88,9 @@ __all__ = [
 _EXPORTS_BY_MODULE = {
     "formats.tree": ("Global", "Inert"),
     "health.report": ("CheckpointReport", "Finding", "RunReport"),
+    "jobs.average": ("average",),
     "jobs.convert": ("convert",),
-    "health.salvage": ("TensorOutcome",),
+    "formats.salvage": ("TensorOutcome",),
     "jobs.diff": ("Comparison", "TensorDifference", "diff"),
     "jobs.merge_lora": ("merge_lora",),
     "jobs.resume": ("resume",),
@@ -101,7 +104,7 @@ _EXPORTS_BY_MODULE = {
     "jobs.inspect": ("Inspection", "TensorInfo", "inspect"),
     "jobs.load": ("load",),
     "jobs.options": ("WriteOptions",),
-    "jobs.write_model": ("WriteResult",),
+    "jobs.writing": ("WriteResult",),
     "jobs.zero_to_fp32": ("zero_to_fp32",),
 }
 

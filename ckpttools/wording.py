@@ -1,9 +1,8 @@
-"""Sizes, counts, lists and commands as people read and type them."""
+"""Sizes, counts and lists as people read and type them."""
 
 from __future__ import annotations
 
 import re
-import shlex
 from collections.abc import Iterable
 from decimal import Decimal
 
@@ -13,7 +12,7 @@ _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 def parse_size(size: int | str) -> int:
-    """Bytes in `5GB`, `1.5 gib`, `500M` or a plain number. Units are decimal unless they have an `i`."""
+    """Return the bytes in `5GB`, `1.5 gib`, `500M` or a plain number. Units are decimal unless they have an `i`."""
     nbytes = 0
     if match := _SIZE.fullmatch(str(size).strip()):
         number, prefix, binary = match.groups()
@@ -41,11 +40,6 @@ def listed(items: Iterable[object], most: int = 5) -> str:
     return ", ".join(texts[:most]) + rest
 
 
-def command(*words: object) -> str:
-    """A command line that works when pasted, in backticks."""
-    return f"`{shlex.join(map(str, words))}`"
-
-
 def natural_order(text: str) -> list[int | str]:
-    """A sort key that puts `step9` before `step10`."""
+    """Return a sort key that puts `step9` before `step10`."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", text))]

@@ -1,11 +1,14 @@
 import fcntl
 import os
 import shutil
+import subprocess
+import sys
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import SAMPLES, torchrun
+from tests.support import ROOT, SAMPLES, torchrun
 
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
@@ -15,6 +18,13 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=100, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def restored_environment():
+    """Undoes what a library sets. PEFT's BOFT leaves `CXX` behind, and DeepSpeed recompiles whenever that changes."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture
@@ -54,7 +64,33 @@ def trained(made_once):
     return made_once("trained", lambda folder: torchrun(3, "tests.training.data_parallel", "train", folder))
 
 
+@pytest.fixture(scope="session")
+def rank_files(made_once):
+    """Each case of tests/training/rank_files.py on four ranks, with its `truth.pt`."""
+    return made_once("rank-files", lambda folder: torchrun(4, "tests.training.rank_files", folder))
+
+
 @pytest.fixture
 def checkpoint(trained, tmp_path):
     """Copies a case's checkpoint, so that a test may damage it."""
     return lambda case: shutil.copytree(trained / case / "checkpoint", tmp_path / case)
+
+
+@pytest.fixture(scope="session")
+def megatron(made_once):
+    """For each case of tests/trainers/megatron_run.py, a run in `dist` and in `ranks`, and `logits.pt`."""
+    from tests.trainers.making import trainers_environment
+
+    return made_once("megatron", lambda to: torchrun(4, "tests.trainers.megatron_run", to, env=trainers_environment()))
+
+
+@pytest.fixture(scope="session")
+def torchtitan(made_once):
+    """For each case of tests/trainers/torchtitan_run.py, `step-10` and `truth.pt`."""
+    from tests.trainers.making import trainers_environment
+
+    command, where = (
+        [sys.executable, "-m", "tests.trainers.torchtitan_run"],
+        {"cwd": ROOT, "env": trainers_environment()},
+    )
+    return made_once("torchtitan", lambda to: subprocess.run([*command, to], check=True, **where))

@@ -9,6 +9,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+from ckpttools.log import Log
+from ckpttools.storage.stores import disk_catalog
+
 ROOT = Path(__file__).resolve().parent.parent
 SAMPLES = ROOT / "sample_checkpoints"
 CKPT = [sys.executable, "-m", "ckpttools"]
@@ -21,15 +24,21 @@ def ckpt(*arguments, **options):
     return run
 
 
+def opened(path):
+    """The file or folder as ckpttools' own readers take it."""
+    return disk_catalog(Log()).open(Path(path))
+
+
 def ckpt_json(*arguments, **options):
     run = ckpt(*arguments, "--json", **options)
     return run.returncode, json.loads(run.stdout)
 
 
-def torchrun(ranks, module, *arguments, check=True):
+def torchrun(ranks, module, *arguments, check=True, env=None):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
-    command = [*launcher, "-m", module, *map(str, arguments)]
-    run = subprocess.run(command, capture_output=True, text=True, timeout=900, cwd=ROOT)
+    wrapper = ["tests.training.without_teardown"] if module.startswith("tests.") else []
+    command = [*launcher, "-m", *wrapper, module, *map(str, arguments)]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=900, cwd=ROOT, env=env)
     assert run.returncode == 0 or not check, run.stderr[-6000:]
     return run
 

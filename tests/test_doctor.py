@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import ckpttools
-from ckpttools.health.loss import find_divergence, logged_losses
+from ckpttools.health.loss import find_divergence
 from tests.support import SAMPLES, ckpt, ckpt_json, fingerprint, flip_bit, offset_of, rewrite
 from tests.test_zero_damage import DAMAGE, shard
 
@@ -205,10 +205,13 @@ def test_the_last_good_step(trainer_run, losses, scales, verdicts):
 
 
 @pytest.mark.parametrize(("before", "is_nan"), [(0.4, True), (0.0001, False)])
-def test_a_loss_of_zero_where_trainer_logs_no_gradient_norm(before, is_nan):
+def test_a_loss_of_zero_where_trainer_logs_no_gradient_norm(sample, before, is_nan):
     log = [{"step": step, "loss": loss} for step, loss in enumerate([before, 0.0, 0.0])]
 
-    assert [math.isnan(loss) for _, loss in logged_losses(log)] == [False, is_nan, is_nan]
+    saved = sample("trainer-zero2")
+    (saved / "trainer_state.json").write_text(json.dumps({"global_step": 20, "log_history": log}))
+
+    assert [loss is None for _, loss in ckpttools.doctor(saved, quick=True).losses] == [False, is_nan, is_nan]
 
 
 def test_a_loss_that_wanders_near_zero_has_not_diverged():
@@ -307,4 +310,4 @@ def test_a_lossy_repair_does_not_become_the_last_good_step(trainer_run):
 
 def test_the_samples_are_diagnosed_as_the_readme_says():
     assert ckpttools.doctor(SAMPLES / "lora-added-tokens/checkpoint-100").healthy
-    assert [f.code for f in findings(ckpttools.doctor(SAMPLES / "damaged"))] == ["truncated", "crc_mismatch"]
+    assert [f.code for f in findings(ckpttools.doctor(SAMPLES / "damaged"))] == ["crc_mismatch", "truncated"]

@@ -1,17 +1,22 @@
 """Real failing system calls, through a preloaded library, and a real cap on address space."""
 
 import errno
+import json
 import os
 import resource
 import shutil
 import subprocess
 import sys
+from collections import Counter
+from dataclasses import dataclass
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
-from tests.support import ROOT, SAMPLES, ckpt, ckpt_json, fingerprint
+import ckpttools
+from tests.support import ROOT, SAMPLES, ckpt, ckpt_json, fingerprint, load_weights
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and a C compiler"
@@ -20,8 +25,8 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.fixture(scope="module")
 def failing(tmp_path_factory):
-    library = tmp_path_factory.mktemp("shim") / "failing_reads.so"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, ROOT / "tests/failing_reads.c", "-ldl"], check=True)
+    library = tmp_path_factory.mktemp("shim") / "failing_calls.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, ROOT / "tests/failing_calls.c", "-ldl"], check=True)
     return lambda **settings: os.environ | {"LD_PRELOAD": str(library)} | {k: str(v) for k, v in settings.items()}
 
 
@@ -69,6 +74,136 @@ def test_a_lasting_failure_blames_the_storage_and_names_the_offset(failing, flak
     assert "model.safetensors could not be read at byte" in report["error"]["message"]
     assert "The storage is at fault" in report["error"]["message"]
     assert not (tmp_path / "out").exists()
+
+
+@pytest.fixture(scope="module")
+def mount(tmp_path_factory):
+    """Inputs in which whatever is taken for absent changes the result: each has an older or a rounded stand-in."""
+    mount = tmp_path_factory.mktemp("mount").resolve() / "flaky"
+    shutil.copytree(SAMPLES / "trainer-zero3", mount / "run/checkpoint-10")
+    shutil.copytree(SAMPLES / "trainer-zero2", mount / "run/checkpoint-20")
+    shutil.copytree(SAMPLES / "damaged", mount / "damaged")
+    for part in ("base", "checkpoint-100"):
+        shutil.copytree(SAMPLES / "lora-added-tokens" / part, mount / part)
+    ckpttools.convert(mount / "base", mount / "sharded", max_shard_size="6kB")
+    weights = load_weights(mount / "base")
+    dcp.save({"model": weights}, checkpoint_id=mount / "fsdp/pytorch_model_fsdp_0", no_dist=True)
+    shutil.copy(mount / "base/config.json", mount / "fsdp")
+    return mount
+
+
+@dataclass
+class Outcome:
+    status: int
+    report: dict
+    warnings: list
+    written: dict
+    calls: list
+    """The name of each call on the mount, whether it failed, and its path."""
+
+    @property
+    def result(self):
+        return self.status, self.report, self.written
+
+    def paths(self, call):
+        return [path for name, _, path in self.calls if name == call]
+
+    @property
+    def failed_paths(self):
+        return [path for _, state, path in self.calls if state == "failed"]
+
+
+@pytest.fixture(scope="module")
+def on_bad_mount(failing, tmp_path_factory):
+    """Run a command line, with the shim's settings as keyword arguments."""
+    folder = tmp_path_factory.mktemp("work")
+    environment = failing(CALL_LOG=folder / "calls", NO_PAUSES=1, XDG_STATE_HOME=tmp_path_factory.mktemp("state"))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+
+    def run(command, mount, **settings):
+        shutil.rmtree(folder)
+        folder.mkdir()
+        name, *arguments = (word.replace("@", str(mount)) for word in command.split())
+        request = [[name, "--json", *arguments], {key: str(value) for key, value in settings.items()}, str(folder)]
+        print(json.dumps(request), file=server.stdin, flush=True)
+        status, errors = int(server.stdout.readline()), (folder / "stderr").read_text()
+        assert "Traceback" not in errors, (settings, errors)
+        report = json.loads((folder / "stdout").read_text())
+        calls = [line.split(" ", 2) for line in (folder / "calls").read_text().splitlines()]
+        return Outcome(status, report, report.pop("warnings", []), fingerprint(folder / "out"), calls)
+
+    with subprocess.Popen([sys.executable, "-m", "tests.forking_ckpt"], cwd=ROOT, env=environment, **pipes) as server:
+        yield run
+
+
+COMMANDS = [
+    "inspect @/run/checkpoint-20",
+    "doctor @/run",
+    "doctor @/sharded",
+    "diff @/sharded @/fsdp",
+    "convert @/run/checkpoint-20 out",
+    "convert @/fsdp out",
+    "zero-to-fp32 @/run out",
+    "merge-lora --adapter @/checkpoint-100 --base @/base --output out",
+    "resize-embeddings @/sharded --add-token <new> --output out",
+    "repair @/damaged --output out",
+    "reshard @/run/checkpoint-20 out --world-size 3",
+    "resume @/run --dry-run --output out -- python train.py --output_dir @/run",
+]
+CALLS = ["opendir", "readdir", "stat", "open"]
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("command", COMMANDS)
+def test_any_one_call_may_fail_and_the_result_is_the_same(on_bad_mount, mount, command, call):
+    clean = on_bad_mount(command, mount)
+    assert "error" not in clean.report
+    failures = 0
+
+    for number in range(1, len(clean.paths(call)) + 1):
+        outcome = on_bad_mount(command, mount, FAIL_CALL=call, FAIL_ERRNO=errno.ESTALE, FAIL_NTH=number)
+
+        assert outcome.result == clean.result, outcome.failed_paths
+        assert set(clean.warnings) <= set(outcome.warnings), outcome.failed_paths
+        # How often threads reopen a file varies, so the last calls of the clean run may not recur.
+        failures += len(outcome.failed_paths)
+    assert failures
+
+
+@pytest.mark.parametrize("call", [*CALLS, "read"])
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_call_that_keeps_failing_is_an_error_that_names_its_path(on_bad_mount, mount, command, call):
+    clean = on_bad_mount(command, mount)
+    errors = 0
+
+    for path in sorted(set(clean.paths(call))):
+        outcome = on_bad_mount(command, mount, FAIL_CALL=call, FAIL_ERRNO=errno.EIO, FAIL_PATH=path)
+
+        assert outcome.failed_paths
+        if outcome.result != clean.result:  # A job may do without a path that it only glanced at.
+            errors += 1
+            said = json.dumps([outcome.report, outcome.warnings])
+            assert (outcome.status, outcome.written) == (1, {}), (path, said)
+            assert os.strerror(errno.EIO) in said, (path, said)
+            assert path in said, (path, said)
+            assert outcome.report.get("error", {"code": "read_failed"})["code"] == "read_failed", (path, said)
+    assert errors
+
+
+def test_a_quick_doctor_lists_each_folder_once_and_opens_each_file_at_most_twice(on_bad_mount, tmp_path):
+    run = tmp_path.resolve() / "flaky"
+    for step in range(20, 420, 20):
+        shutil.copytree(SAMPLES / ("trainer-zero2" if step % 40 else "trainer-zero3"), run / f"checkpoint-{step}")
+        state = run / f"checkpoint-{step}/trainer_state.json"
+        state.write_text(json.dumps(json.loads(state.read_text()) | {"global_step": step}))
+
+    outcome = on_bad_mount("doctor --quick @", run)
+
+    assert (outcome.status, len(outcome.report["checkpoints"])) == (0, 20)
+    assert Counter(outcome.paths("opendir")) == {str(folder): 1 for folder, _, _ in os.walk(run)}
+    opened = Counter(outcome.paths("open"))
+    assert set(opened) >= set(map(str, run.rglob("*_states.pt")))
+    assert {path: count for path, count in opened.items() if count > 2} == {}
 
 
 LOADS_WHERE_MMAP_FAILS = """

@@ -18,9 +18,9 @@ from ckpttools.formats.detect import read_torch_file
 from ckpttools.formats.pickle_write import pickle_tree
 from ckpttools.formats.torch_pickle import TorchUnpickler
 from ckpttools.formats.torch_write import plan_torch_file
+from ckpttools.output.writer import write_files
 from ckpttools.tensors.dtypes import ALL_DTYPES
-from ckpttools.tensors.writer import write_files
-from tests.support import SAMPLES, assert_same_tensors, ckpt, ckpt_json, load_weights
+from tests.support import SAMPLES, assert_same_tensors, ckpt, ckpt_json, load_weights, opened
 
 
 def awkward_tensors():
@@ -117,7 +117,9 @@ def test_any_tree_is_written_back_as_it_came(tmp_path):
     }
     torch.save(tree, tmp_path / "in.pt")
 
-    write_files({tmp_path / "out.pt": plan_torch_file(read_torch_file(tmp_path / "in.pt").tree, keep_views=True)})
+    write_files(
+        {tmp_path / "out.pt": plan_torch_file(read_torch_file(opened(tmp_path / "in.pt")).tree, keep_views=True)}
+    )
 
     back = torch.load(tmp_path / "out.pt", weights_only=False)
     assert repr(back) == repr(tree)

@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import ckpttools
-from ckpttools.layouts.open import model_files_to_fetch
-from tests.support import SAMPLES, ckpt_json
+from ckpttools.layouts import model_files_to_fetch
+from tests.support import SAMPLES, ckpt_json, opened
 
 REFUSALS = {"gated": (403, "GatedRepo"), "absent": (404, "RepoNotFound"), "unrevised": (404, "RevisionNotFound")}
 
@@ -56,8 +56,10 @@ def test_offline_the_cache_serves_and_anything_else_is_explained(tmp_path):
     )
 
 
-def test_only_one_format_of_weights_is_fetched():
-    wanted = ["model.safetensors.index.json", "model-00001-of-00001.safetensors", "config.json", "tokenizer.json"]
-    others = ["pytorch_model.bin", "consolidated.safetensors", "onnx/config.json", "README.md"]
+def test_only_one_format_of_weights_is_fetched(tmp_path):
+    wanted = ["model.safetensors.index.json", "part-one.safetensors", "config.json", "tokenizer.json", "README.md"]
+    others = ["pytorch_model.bin", "consolidated.safetensors", "onnx/config.json", "onnx/model.onnx"]
+    (tmp_path / wanted[0]).write_text('{"weight_map": {"weight": "part-one.safetensors"}}')
+    (tmp_path / "config.json").write_text("{}")
 
-    assert model_files_to_fetch(wanted + others) == wanted
+    assert model_files_to_fetch(wanted + others, opened(tmp_path).file) == wanted

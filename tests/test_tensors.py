@@ -12,8 +12,9 @@ from ckpttools.errors import UsageError
 from ckpttools.storage.records import PiecewiseCrc
 from ckpttools.tensors import strided
 from ckpttools.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT64, all_finite, from_float32, to_float32
-from ckpttools.tensors.lazy import InMemory, Joined, Striped
+from ckpttools.tensors.lazy import InMemory, Joined
 from ckpttools.tensors.stream import peek
+from ckpttools.tensors.striped import Striped
 from ckpttools.wording import parse_size
 
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 
 from ckpttools.adapters.config import AdapterConfig
 from ckpttools.adapters.from_training import PEFT_PREFIX
-from ckpttools.layouts.checkpoint import Checkpoint
-from ckpttools.layouts.side_files import SideFiles
+from ckpttools.layouts import Weights
+from ckpttools.models.model import Model
+from ckpttools.storage.catalog import Folder
 from ckpttools.tensors.lazy import LazyTensor, TensorMap
 
 TOKEN_ROWS = "trainable_tokens_delta"
@@ -24,14 +25,18 @@ _TRAINING_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_chec
 _LEADING_WRAPPERS = re.compile(rf"^((module\.)*{re.escape(PEFT_PREFIX)})+")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Adapter:
-    checkpoint: Checkpoint
+    model: Model
     """Its keys are those of `adapter_model.safetensors`, wherever it was read from."""
     config: AdapterConfig
-    side_files: SideFiles
+    folder: Folder
     frozen: TensorMap = field(default_factory=dict)
     """Weights of the base that came with the adapter and that the merge does not use, by name in the model."""
+    shards: Weights | None = None
+    """The training state beside the adapter's file."""
+    outside: tuple[str, ...] = ()
+    """What belongs to the training and PEFT does not load, so that no comparison with PEFT speaks for it."""
 
 
 @dataclass(frozen=True)
@@ -69,21 +74,26 @@ class Copies:
 
 @dataclass(frozen=True)
 class Contents:
-    """Named as in the model that was trained, without PEFT's layers."""
+    """An adapter's tensors, under the names that the trained model has without PEFT's layers."""
 
     updates: list[Update]
     copies: dict[str, Copies]
 
 
 def saved_key(key: str) -> str:
-    """Without what torch.compile, FSDP, DDP or a second `get_peft_model` put into it."""
+    """Return the key without what torch.compile, FSDP, DDP or a second `get_peft_model` put into it."""
     return _LEADING_WRAPPERS.sub(PEFT_PREFIX, _TRAINING_WRAPPERS.sub("", key))
+
+
+def model_name(key: str) -> str:
+    """Return what the model that was trained calls the tensor under an adapter's key."""
+    return _PEFT_LAYERS.sub("", _NAMED_DUPLICATE.sub("", saved_key(key))).removeprefix(PEFT_PREFIX)
 
 
 def sort_tensors(adapter: Adapter) -> Contents:
     updates: dict[tuple[str, int], TensorMap] = defaultdict(dict)
     copies: dict[str, Copies] = defaultdict(Copies)
-    tensors = adapter.checkpoint.tensors
+    tensors = adapter.model.tensors
     for key, tensor in tensors.items():
         # In this duplicate of a nested module's tensor, PEFT forgets to take out the adapter's name.
         if _NAMED_DUPLICATE.sub("", key) in tensors and _NAMED_DUPLICATE.search(key):

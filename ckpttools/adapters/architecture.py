@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 
+from ckpttools.adapters.config import KEEP_AS_ADAPTER
 from ckpttools.adapters.draft import Draft
-from ckpttools.adapters.names import BaseNames
 from ckpttools.errors import UnsupportedError
+from ckpttools.fixes import UseOption
 from ckpttools.formats.tree import mapping_of
-from ckpttools.layouts.model_config import architecture, text_config
-from ckpttools.layouts.side_files import CONFIG
+from ckpttools.models.config import Config, architecture, text_config
+from ckpttools.models.side_files import CONFIG
 from ckpttools.tensors.lazy import TensorMap, Window
 
 TASK_HEAD = re.compile(r"(score|classifier|pre_classifier|classification_head|qa_outputs)(\..+)?\.(weight|bias)")
@@ -19,6 +20,11 @@ POOLER = re.compile(r"(\w+\.)?pooler\..+")
 _LAYER = re.compile(r"(?P<stack>(?:.+?\.)?(?:layers|layer|h)\.)(?P<index>\d+)(?P<rest>\..+)")
 _LAYER_COUNTS = ("num_hidden_layers", "n_layer", "num_layers", "n_layers")
 _PER_LAYER_LIST = re.compile(r".*(layer_types|layers_block_type|no_rope_layers|_per_layer|_pattern)")
+_LEADING_COUNTS = ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
+_PERIODS = (
+    *("decoder_sparse_step", "moe_layer_freq", "moe_layer_interval", "interleave_moe_layer_step"),
+    *("expert_layer_period", "attn_layer_period", "full_attention_interval", "sliding_window_pattern"),
+)
 _CLASS_BY_TASK = {
     "SEQ_CLS": "ForSequenceClassification",
     "TOKEN_CLS": "ForTokenClassification",
@@ -43,7 +49,9 @@ def replicate_layers(draft: Draft) -> None:
     count_key = next((key for key in _LAYER_COUNTS if key in config), None)
     if len(stacks) != 1 or count_key is None:
         message = f"{adapter_config.path} has layer_replication, but {draft.base_path} has no single stack of layers."
-        raise UnsupportedError("needs_peft", message, "Check `--base`, or add `--use-peft`.", draft.base_path)
+        raise UnsupportedError(
+            "needs_peft", message, UseOption("Check the base, or add {}.", "use_peft"), draft.base_path
+        )
     ((stack, layers),) = stacks.items()
     try:
         sources = [index for start, end in ranges for index in range(start, min(end, len(layers) + 1))]
@@ -55,14 +63,32 @@ def replicate_layers(draft: Draft) -> None:
     for index, source in enumerate(sources):
         # A new object for each copy, or they would be written as tied weights.
         draft.tensors |= {f"{stack}{index}{rest}": Window(t, 0, t.shape) for rest, t in layers[source].items()}
-    draft.names = BaseNames(draft.tensors)
+    draft.originals = dict(draft.tensors)
+    draft.index_names()
     for key, value in config.items():
         if isinstance(value, list) and len(value) == len(layers) and _PER_LAYER_LIST.fullmatch(key):
             config[key] = [value[source] for source in sources]
         elif isinstance(value, list) and key == "mlp_only_layers":
             config[key] = [index for index, source in enumerate(sources) if source in value]
     config[count_key] = len(sources)
-    draft.notes.append(f"layer_replication makes {len(sources)} layers of {len(layers)}.")
+    _keep_kinds_of_layers(sources, config, draft)
+    draft.log.note(f"layer_replication makes {len(sources)} layers of {len(layers)}.")
+
+
+def _keep_kinds_of_layers(sources: list[int], config: Config, draft: Draft) -> None:
+    """Make the settings that choose a layer's kind by its number true of the new order, or raise."""
+    wrong = []
+    for key in (key for key in _LEADING_COUNTS if type(config.get(key)) is int):
+        is_leading = [source < config[key] for source in sources]
+        wrong += [] if is_leading == sorted(is_leading, reverse=True) else [key]
+        config[key] = sum(is_leading)
+    for key in (key for key in _PERIODS if type(config.get(key)) is int and config[key] > 1):
+        is_overruled = "layer_types" in config and key in ("full_attention_interval", "sliding_window_pattern")
+        wrong += [key] if any((new - old) % config[key] for new, old in enumerate(sources)) and not is_overruled else []
+    if wrong:
+        path = draft.adapter.config.path
+        message = f"layer_replication in {path} puts the layers in an order that {wrong[0]} in a config cannot express."
+        raise UnsupportedError("unmergeable", message, KEEP_AS_ADAPTER, path)
 
 
 def adopt_task_head(head: TensorMap, draft: Draft) -> None:
@@ -95,15 +121,17 @@ def adopt_task_head(head: TensorMap, draft: Draft) -> None:
 
 
 def adopt_pooler(pooler: TensorMap, draft: Draft) -> None:
-    """A masked language model has no pooler, so a classifier built on it starts with a random one."""
+    """Put in the adapter's pooler. A masked language model has none, so its classifier starts with a random one."""
     draft.tensors |= {name: tensor for name, tensor in pooler.items() if draft.names.find(name) is None}
-    name, path = architecture(draft.config), draft.adapter.checkpoint.path
+    name, path = architecture(draft.config), draft.adapter.model.path
     if _POOLING_CLASSIFIER.fullmatch(name) and not any(map(POOLER.fullmatch, draft.tensors)):
         raise UnsupportedError(
             "unsaved_pooler",
             f"{name} needs a pooler, and neither {draft.base_path} nor the adapter in {path} has one. "
             "The training used a random one, which PEFT did not save.",
-            'Pass `--base` the model as the training loaded it, or train with `modules_to_save=["pooler"]`.',
+            UseOption(
+                'Pass {} the model as the training loaded it, or train with `modules_to_save=["pooler"]`.', "base"
+            ),
             path,
         )
 
@@ -116,7 +144,7 @@ def require_task_head(draft: Draft) -> None:
 
 
 def adopt_language_head(draft: Draft) -> None:
-    """A base that was saved as the bare model, and trained with a tied head on it."""
+    """Name the class with a head, for a base that was saved as the bare model and trained with a tied head."""
     name = architecture(draft.config)
     if draft.adapter.config.fields.get("task_type") == "CAUSAL_LM" and re.fullmatch(r"\w+(?<!Head)Model", name):
         family = name.removesuffix("Model")
@@ -124,7 +152,7 @@ def adopt_language_head(draft: Draft) -> None:
 
 
 def trained_class(draft: Draft) -> str:
-    """The class that the adapter wrapped, which may be the merged model without its head."""
+    """Return the class that the adapter wrapped, which may be the merged model without its head."""
     fields = draft.adapter.config.fields
     if fields.get("task_type") == "FEATURE_EXTRACTION":
         return "AutoModel"
@@ -143,12 +171,12 @@ def _class_name(draft: Draft) -> str:
 
 
 def _set_labels(count: int, draft: Draft, *, only_if_saved: bool = False) -> None:
-    saved = mapping_of(draft.adapter.side_files.json(CONFIG).get("id2label"))
+    saved = mapping_of(draft.adapter.model.side_files.json(CONFIG).get("id2label"))
     if len(saved) != count or not all(index.isdecimal() for index in saved):
         if only_if_saved:
             return
         saved = {str(index): f"LABEL_{index}" for index in range(count)}
-        draft.notes.append(f"The adapter does not name its {count} labels; set id2label and label2id in config.json.")
+        draft.log.note(f"The adapter does not name its {count} labels; set id2label and label2id in config.json.")
     draft.config |= {"id2label": saved, "label2id": {label: int(index) for index, label in saved.items()}}
     for stale in ("num_labels", "_num_labels", *(() if only_if_saved else ("problem_type",))):
         draft.config.pop(stale, None)

@@ -10,6 +10,8 @@ import numpy as np
 
 from ckpttools.adapters.adapter import Copies, Update
 from ckpttools.adapters.draft import Draft
+from ckpttools.fixes import UseOption
+from ckpttools.log import Log
 from ckpttools.tensors.dtypes import FLOAT32, Array, DType, from_float32, to_float32
 from ckpttools.tensors.lazy import LazyTensor, cast
 from ckpttools.tensors.matrices import row_length
@@ -21,17 +23,19 @@ _SAMPLED_WEIGHTS = 8
 _SAMPLE_ELEMENTS = 1 << 14
 # A run in bf16 moves a row of an fp32 base by 0.2 % of its length.
 _ROUNDING_DISTANCE = 0.01
+# bf16 loses this share of an update that is half a percent of the weights.
+_LARGE_ROUNDING_LOSS = 0.3
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 def require_same_rows(name: str, copies: Copies, base: LazyTensor, draft: Draft) -> None:
-    """A frozen copy in the adapter is the only thing that tells a base from another of the same shape."""
+    """Compare the adapter's frozen copy with the base. Nothing else tells a base from another of the same shape."""
     frozen = copies.original or copies.beneath
     if frozen and not draft.rules.trust_base and (distance := _distance(frozen, base)) > _ROUNDING_DISTANCE:
         evidence = f"its frozen copy of {name} differs from the base's by {distance:.0%}"
-        raise draft.wrong_base(evidence, " To merge into this one all the same, add `--trust-base`.")
+        raise draft.wrong_base(evidence, UseOption("To merge into this one all the same, add {}.", "trust_base"))
     if not frozen and copies.plain and (distance := _distance(copies.plain, base)) > _ROUNDING_DISTANCE:
-        draft.warnings.append(
+        draft.log.warn(
             f"The adapter's {name} differs from the base's by {distance:.0%}, and replaces it. "
             "Unless it was trained outside `modules_to_save`, this is the wrong base."
         )
@@ -42,11 +46,10 @@ def warn_of_doubts(updates: Sequence[Update], draft: Draft) -> None:
     second_factors = [
         t for u in updates for part, t in u.parts.items() if part in ("lora_B.weight", "lora_embedding_A")
     ]
-    if second_factors and not any(_values(t, *block).any() for t in second_factors for block in blocks(t)):
-        draft.warnings.append("Every lora_B is zero, so the LoRA changes nothing: it was saved before any training.")
-    is_lora = config.peft_type == "LORA" and config.release < (0, 22)
+    warn_if_untrained(second_factors, draft.log)
+    is_lora = config.peft_type == "LORA" and config.release < (0, 22) and config.tool is None
     if is_lora and (unsure := [u.module for u in updates if len(set(config.alphas(u.module))) > 1]):
-        draft.warnings.append(
+        draft.log.warn(
             f"Several keys of alpha_pattern match {listed(unsure, 2)}, and the first is used. This PEFT release "
             f"sorted them on saving: check that {config.path} has them in the training script's order."
         )
@@ -54,16 +57,32 @@ def warn_of_doubts(updates: Sequence[Update], draft: Draft) -> None:
         _warn_of_skipped_layers(updates, draft)
     for name, frozen in list(draft.adapter.frozen.items())[:_SAMPLED_WEIGHTS]:
         if (found := draft.names.find(name)) and _distance(frozen, draft.tensors[found]) > _ROUNDING_DISTANCE:
-            draft.warnings.append(
+            draft.log.warn(
                 f"The checkpoint's frozen {name} differs from the base's, which is used. "
                 "Either the LoRA had been folded into it before the save, or this is the wrong base."
             )
             break
 
 
+def warn_if_untrained(second_factors: Sequence[LazyTensor], log: Log) -> None:
+    if second_factors and not any(_values(t, *block).any() for t in second_factors for block in blocks(t)):
+        log.warn("Every lora_B is zero, so the LoRA changes nothing: it was saved before any training.")
+
+
+def measured_rounding(changes: dict[LazyTensor, LazyTensor], dtype: DType, log: Log) -> float | None:
+    """Return the share of the update that rounding to `dtype` spoils, and warn if it is large."""
+    loss = None if dtype is FLOAT32 else _rounding_loss(changes, dtype)
+    if loss is not None and loss > _LARGE_ROUNDING_LOSS:
+        log.warn(
+            f"The update is small beside the weights, and rounding to {dtype} makes an error of {loss:.0%} of it.",
+            UseOption("{} keeps all of it.", "dtype", "fp32"),
+        )
+    return loss
+
+
 @np.errstate(all="ignore")
-def rounding_loss(changes: dict[LazyTensor, LazyTensor], dtype: DType) -> float | None:
-    """The error of rounding to `dtype`, as a share of the update, in a few of the weights."""
+def _rounding_loss(changes: dict[LazyTensor, LazyTensor], dtype: DType) -> float | None:
+    """Return the error of rounding to `dtype`, as a share of the update, in a few of the weights."""
     errors = updates = 0.0
     for result in list(changes)[:: -(-len(changes) // _SAMPLED_WEIGHTS) or 1]:
         sample = 0, min(result.numel, _SAMPLE_ELEMENTS)
@@ -78,21 +97,21 @@ def warn_of_unsaved_modules(copies: dict[str, Copies], draft: Draft) -> None:
     saved = {name for name in config.names("modules_to_save") if any(f"{name}." in key for key in copies)}
     lacking = [name for name in config.names("modules_to_save") if name not in saved]
     if lost := [name for name in lacking if any(f".{name}." in f".{key}" for key in draft.tensors)]:
-        draft.warnings.append(
-            f"modules_to_save lists {listed(lost)}, but the adapter has no tensors for that, so the base's are kept. "
-            "If they were trained, pass the run's ZeRO checkpoint as `--adapter`."
+        draft.log.warn(
+            f"modules_to_save lists {listed(lost)}, but the adapter has no tensors for that, so the base's are kept.",
+            UseOption("If they were trained, pass the run's ZeRO checkpoint as {}.", "adapter"),
         )
 
 
 def _warn_of_skipped_layers(updates: Sequence[Update], draft: Draft) -> None:
-    """A short name in `target_modules` reaches every layer, so a base with layers to spare is a deeper model."""
+    """Warn of a base with layers to spare. A short name in `target_modules` reaches all, so it is a deeper model."""
     short_names = tuple(f".{name}.weight" for name in draft.adapter.config.names("target_modules") if "." not in name)
     adapted = {found for update in updates if (found := draft.names.find(f"{update.module}.weight"))}
     alike = defaultdict(list)
     for name in (name for name in draft.tensors if name.endswith(short_names)):
         alike[_NUMBER.sub("", name)].append(name)
     if skipped := [name for names in alike.values() if adapted & set(names) for name in names if name not in adapted]:
-        draft.warnings.append(
+        draft.log.warn(
             f"target_modules covers {counted(len(skipped), 'weight')} of the base for which the adapter has nothing "
             f"({listed(skipped, 2)}). It may have been trained on a model with fewer layers."
         )
@@ -100,7 +119,7 @@ def _warn_of_skipped_layers(updates: Sequence[Update], draft: Draft) -> None:
 
 @np.errstate(all="ignore")
 def _distance(first: LazyTensor, second: LazyTensor) -> float:
-    """The median over some rows that both have, since a script may set a few by hand before training."""
+    """Return the median relative distance of some rows. A script may set a few by hand before training."""
     if not (first.numel and second.numel and first.shape and second.shape) or first.shape[1:] != second.shape[1:]:
         return 0.0
     columns, distances = row_length(first), []

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field, replace
 
 from ckpttools.adapters.adapter import TOKEN_ROWS, Contents, Copies, Update
 from ckpttools.adapters.checks import require_same_rows
-from ckpttools.adapters.draft import Draft
+from ckpttools.adapters.draft import Change, Draft
+from ckpttools.adapters.sums import weighed
 from ckpttools.adapters.updates import removals, rows_needed, token_indices, updated_bias, updated_weight
 from ckpttools.errors import MismatchError, UnsupportedError
-from ckpttools.layouts.model_config import EMBEDDING, HEAD, HEAD_BIAS, set_untied, text_config
-from ckpttools.layouts.vocabulary import Vocabulary, resize_vocabulary, with_rows
-from ckpttools.tensors.dtypes import FLOAT32
-from ckpttools.tensors.lazy import LazyTensor, cast
+from ckpttools.fixes import UseOption
+from ckpttools.models.config import EMBEDDING, HEAD, HEAD_BIAS, set_untied, text_config
+from ckpttools.models.families.family import Family
+from ckpttools.models.vocabulary import Vocabulary, no_mean_row, resize_vocabulary, with_rows
+from ckpttools.tensors.lazy import LazyTensor
 from ckpttools.tensors.low_rank import LowRankSum
 from ckpttools.tensors.matrices import scaled
-from ckpttools.tensors.stream import same_bits
+from ckpttools.tensors.stream import same_values
 from ckpttools.tensors.strided import zeros
 from ckpttools.wording import counted
 
 _LAST_FEW = 8
+_STACK = re.compile(r"(en|de)coder\.")
 _SAVE_THEM = "put the embedding and the head in `modules_to_save`, or save with `save_embedding_layers=True`"
 
 
@@ -73,30 +77,44 @@ class _Sides:
 def merge_vocabulary(contents: Contents, vocabulary: Vocabulary, tokens: int, draft: Draft) -> Rows:
     """Merge what `contents` has for the embedding and the head, and take it out of `contents`."""
     sides = _claim(contents, vocabulary, draft)
+    vocabulary = _as_resized(vocabulary, sides, draft)
+    if _is_retied(sides, vocabulary, draft):
+        _require_bare_head(sides, draft)
     base = draft.tensors[vocabulary.embeddings[0]]
     sharing = sides.all if vocabulary.is_tied else sides.embeddings
     shared = next((side.copies.shared for side in sharing if side.copies.shared), base)
+    own_head_update = sides.head.update
     _pass_on_updates(sharing, draft)
-    has_head = vocabulary.head is not None or vocabulary.is_tied
+    family = Family(draft.config)  # A classifier's config still says that the head, which it lacks, is tied.
+    is_trained_apart = sides.head.copies.trained is not None or bool(own_head_update)
+    has_head = vocabulary.head is not None or (vocabulary.is_tied and (family.has_head or is_trained_apart))
     starts = {side.name: side.copies.in_use or shared for side in sharing}
     if vocabulary.head and not vocabulary.is_tied:
         starts[sides.head.name] = sides.head.copies.in_use or draft.tensors[vocabulary.head]
-    elif not has_head and (sides.head.copies.in_use or sides.head.update):
+    elif not (has_head or vocabulary.is_tied) and (sides.head.copies.in_use or sides.head.update):
         raise draft.absent(sides.head.name)
     starts |= {name: side.copies.in_use or draft.tensors[name] for name, side in sides.tables.items()}
-    active = [side for side in (*sides.all, *sides.tables.values()) if side.name in starts]
+    in_model = (*sides.embeddings, *([sides.head] if has_head else []), *sides.tables.values())
+    active = [side for side in in_model if side.name in starts]
     trained_rows = _trained_rows(active, vocabulary, draft)
     rows = Rows(vocabulary.rows, trained_rows, tokens)
-    _report_sources(active, starts, vocabulary, rows, draft)
+    # A table keeps its own number of rows for as long as the vocabulary does.
+    steady = {starts[name] for name in sides.tables if rows.final == rows.trained == rows.base}
+    _report_sources([side for side in active if starts[side.name] not in steady], starts, vocabulary, rows, draft)
+    for name in (name for name in sides.tables if not starts[name].dtype.is_float):
+        if starts[name].shape[0] < rows.final:
+            raise no_mean_row(name, draft.base_path)
 
-    resized = {start: with_rows(start, rows.trained) if vocabulary.is_resizable else start for start in starts.values()}
-    results = {}
+    is_resized = vocabulary.is_resizable
+    resized = {s: with_rows(s, rows.trained) if is_resized and s not in steady else s for s in starts.values()}
     for side in active:
         weight, in_base = resized[starts[side.name]], draft.tensors.get(side.name, base)
         if weight.shape[1:] != in_base.shape[1:] or not (vocabulary.is_resizable or weight.shape == in_base.shape):
             raise draft.misshapen(side.name, weight.shape, in_base.shape)
         if not (draft.adapter.config.base_change and sides.head.update):
             require_same_rows(side.name, side.copies, in_base, draft)
+        start = _with_token_rows(weight, side, draft)
+        saved = start if start is not weight else None if starts[side.name] is in_base else starts[side.name]
         is_residual = draft.rules.base_is_residual or sides.head.copies.beneath is not None
         if vocabulary.is_tied and side in sides.embeddings and sides.head.update and not is_residual:
             # What an initialisation takes out of a tied head, it takes out of the embedding.
@@ -104,32 +122,54 @@ def merge_vocabulary(contents: Contents, vocabulary: Vocabulary, tokens: int, dr
             weight = LowRankSum(weight, taken) if taken else weight
         if side.update:
             weight = updated_weight(weight, side.name, side.update, draft, is_residual=is_residual)
-        results[side.name] = weight
-    embedding = _one_embedding(sides.embeddings, results, draft)
+        draft.by_name[side.name] = Change(in_base, saved, start, weighed(start, weight, draft), has_token_rows=True)
+    results = {side.name: draft.by_name[side.name].result for side in active}
+    used = draft.by_name[_one_embedding(sides.embeddings, results, draft)]
+    embedding = used.result
+    draft.by_name |= {side.name: used for side in sides.embeddings}
     draft.tensors |= dict.fromkeys(vocabulary.embeddings, embedding) | {name: results[name] for name in sides.tables}
     _merge_bias(sides, vocabulary, rows.trained, draft)
     if has_head:
         head = results[sides.head.name]
-        if vocabulary.is_tied and not _equal(head, embedding):
+        if vocabulary.is_tied and not same_values(head, embedding):
             vocabulary = _untie(sides, head, vocabulary, draft)
-        elif vocabulary.head:
-            draft.tensors[vocabulary.head] = embedding if vocabulary.is_tied else head
+        else:
+            draft.by_name |= {sides.head.name: used} if vocabulary.is_tied else {}
+            draft.tensors |= {vocabulary.head: draft.by_name[sides.head.name].result} if vocabulary.head else {}
     if vocabulary.is_resizable or rows.final != vocabulary.rows:
         resize_vocabulary(draft.tensors, draft.config, vocabulary, rows.final, draft.base_path)
     return rows
 
 
 def require_rows_in_base(tokens: int, draft: Draft) -> None:
-    """For a model whose embedding was not found, and so cannot grow."""
+    """Raise if a model whose embedding was not found, and so cannot grow, has too few rows."""
     rows = text_config(draft.config).get("vocab_size")
     if type(rows) is int and tokens > rows:
         raise UnsupportedError(
             "no_embedding",
             f"The tokenizer has {tokens} tokens and {draft.base_path} has {rows} rows, but no embedding that ckpt "
             "knows how to resize.",
-            "Resize it with transformers as the training did, and pass that as `--base`.",
+            UseOption("Resize it with transformers as the training did, and pass that as {}.", "base"),
             draft.base_path,
         )
+
+
+def _as_resized(vocabulary: Vocabulary, sides: _Sides, draft: Draft) -> Vocabulary:
+    """Stop counting a family's spare rows if the training resized, which drops them. The output gets them back."""
+    spare = draft.family.spare_rows(vocabulary.embeddings[0])
+    if not spare or vocabulary.rows - spare != text_config(draft.config).get("vocab_size"):
+        return vocabulary
+    saved = {side.name: side.copies.in_use for side in sides.all if side.name in draft.tensors}
+    if all(copy is None or copy.shape == draft.tensors[name].shape for name, copy in saved.items()):
+        return vocabulary
+    return replace(vocabulary, rows=vocabulary.rows - spare, is_resizable=True)
+
+
+def _with_token_rows(weight: LazyTensor, side: _Side, draft: Draft) -> LazyTensor:
+    if side.update is None or TOKEN_ROWS not in side.update.parts:
+        return weight
+    rows = replace(side.update, parts={TOKEN_ROWS: side.update.parts[TOKEN_ROWS]})
+    return updated_weight(weight, side.name, rows, draft, is_residual=True)
 
 
 def _claim(contents: Contents, vocabulary: Vocabulary, draft: Draft) -> _Sides:
@@ -149,12 +189,17 @@ def _claim(contents: Contents, vocabulary: Vocabulary, draft: Draft) -> _Sides:
     for name in list(contents.copies):
         if side := side_of(name):
             side.copies = contents.copies.pop(name)
-        elif vocabulary.biases and HEAD_BIAS.fullmatch(name) and draft.names.find(name) in (None, *vocabulary.biases):
+        elif (found := draft.names.find(name)) in vocabulary.biases or (
+            vocabulary.biases and found is None and HEAD_BIAS.fullmatch(name)
+        ):
             sides.bias[name] = contents.copies.pop(name)
     for update in list(contents.updates):
         if side := side_of(f"{update.module}.weight"):
             side.update = replace(update, parts=update.parts | (side.update.parts if side.update else {}))
             contents.updates.remove(update)
+    uses = [copy for copy, source in draft.family.ties.items() if draft.names.find(source) in vocabulary.embeddings]
+    for name in filter(EMBEDDING.fullmatch, uses if is_seq2seq else ()):
+        side_of(name)
     if is_seq2seq and vocabulary.embeddings[0].endswith("shared.weight"):
         prefix = vocabulary.embeddings[0].removesuffix("shared.weight")
         for stack in ("encoder", "decoder"):
@@ -167,7 +212,7 @@ def _claim(contents: Contents, vocabulary: Vocabulary, draft: Draft) -> _Sides:
         head.plain
         and trained
         and draft.adapter.config.fields.get("ensure_weight_tying")
-        and _equal(head.plain, trained)
+        and same_values(head.plain, trained)
     ):
         head.trained, head.plain = head.plain, None
     sides.head.name = sides.head.name or _head_name("lm_head.weight", vocabulary, draft)
@@ -175,11 +220,9 @@ def _claim(contents: Contents, vocabulary: Vocabulary, draft: Draft) -> _Sides:
 
 
 def _head_name(in_adapter: str, vocabulary: Vocabulary, draft: Draft) -> str:
-    """What files of this family call a head that the base leaves out."""
+    """Return what files of this family call a head that the base leaves out."""
     if vocabulary.biases and vocabulary.biases[0].endswith("predictions.bias"):
         return vocabulary.biases[0].removesuffix("bias") + "decoder.weight"
-    if vocabulary.embeddings[0].startswith("language_model."):
-        return "language_model.lm_head.weight"
     if vocabulary.embeddings[0].endswith("embed_in.weight"):
         return "embed_out.weight"
     if in_adapter == "lm_head.weight" and vocabulary.biases:
@@ -189,15 +232,23 @@ def _head_name(in_adapter: str, vocabulary: Vocabulary, draft: Draft) -> str:
 
 
 def _pass_on_updates(sharing: list[_Side], draft: Draft) -> None:
-    """Tied modules share trainable tokens, and under `ensure_weight_tying` everything, though a file may omit that."""
+    """Give tied modules what a file may omit: each other's trainable tokens, or under `ensure_weight_tying` all."""
     source = next((side for side in sharing if side.is_trained), None)
     if source is None:
         return
     for side in (side for side in sharing if not side.is_trained):
         if draft.adapter.config.kept_tied:
             side.copies, side.update = source.copies, source.update
-        elif source.update and source.update.parts.keys() == {TOKEN_ROWS}:
-            side.update = source.update
+    # Trainable tokens pass from the embedding to the rest, also beneath a LoRA, and never back from the head.
+    inputs = (side.update for side in sharing if not HEAD.fullmatch(side.name))
+    embedding = next((update for update in inputs if update and TOKEN_ROWS in update.parts), None)
+    if embedding is None:
+        return
+    for side in (side for side in sharing if side.copies.trained is None):
+        parts = {TOKEN_ROWS: embedding.parts[TOKEN_ROWS]}
+        side.update = (
+            replace(side.update, parts=parts | side.update.parts) if side.update else replace(embedding, parts=parts)
+        )
 
 
 def _trained_rows(sides: list[_Side], vocabulary: Vocabulary, draft: Draft) -> int:
@@ -205,8 +256,11 @@ def _trained_rows(sides: list[_Side], vocabulary: Vocabulary, draft: Draft) -> i
     sizes |= {side.name: rows for side in sides if side.update and (rows := rows_needed(side.update, draft))}
     if not vocabulary.is_resizable:
         return vocabulary.rows
+    for name in vocabulary.tables:
+        if sizes.get(name) == draft.tensors[name].shape[0] != vocabulary.rows:
+            del sizes[name]
     if len(set(sizes.values())) > 1:
-        path, found = draft.adapter.checkpoint.path, " but ".join(f"{n} rows for {name}" for name, n in sizes.items())
+        path, found = draft.adapter.model.path, " but ".join(f"{n} rows for {name}" for name, n in sizes.items())
         fix = "Resize with `resize_token_embeddings` in training, which changes the embedding and the head together."
         raise MismatchError("uneven_vocabulary", f"The adapter in {path} has {found}.", fix, path)
     beyond = (index + 1 for side in sides if side.update for index in token_indices(side.update, draft))
@@ -219,14 +273,14 @@ def _report_sources(
     tokens = rows.tokens
     if rows.final != vocabulary.rows:
         verb = "grows" if rows.final > vocabulary.rows else "shrinks"
-        draft.notes.append(f"The vocabulary {verb} from {vocabulary.rows} to {rows.final} rows.")
+        draft.log.note(f"The vocabulary {verb} from {vocabulary.rows} to {rows.final} rows.")
     if not vocabulary.is_resizable:
         return
     # A size that is a multiple of 8 may be padding alone.
     if rows.trained > vocabulary.rows >= tokens > 0 and rows.trained % 8:
-        draft.warnings.append(
-            f"The adapter has {rows.trained} rows, but the tokenizer has only {tokens} tokens. "
-            "If the training added tokens, pass `--tokenizer` the one that it saved."
+        draft.log.warn(
+            f"The adapter has {rows.trained} rows, but the tokenizer has only {tokens} tokens.",
+            UseOption("If the training added tokens, pass {} the one that it saved.", "tokenizer"),
         )
     # Rows past a tokenizer that explains the growth are padding, which no text reaches.
     reachable = tokens if tokens > vocabulary.rows or rows.trained % 8 == 0 < tokens else rows.final
@@ -234,63 +288,76 @@ def _report_sources(
     for side in sides:
         replaced = token_indices(side.update, draft) if side.update else ()
         if ids := set(range(min(starts[side.name].shape[0], rows.trained), reachable)).difference(replaced):
-            part = "head" if HEAD.fullmatch(side.name) else "embedding"
+            part = "head" if HEAD.fullmatch(side.name) or side.name == vocabulary.head else "embedding"
             unsaved[side.name if side.name in vocabulary.tables else part] = ids
     if not unsaved:
         return
-    ids, path = set.union(*unsaved.values()), draft.adapter.checkpoint.path
+    ids, path = set.union(*unsaved.values()), draft.adapter.model.path
     problem = (
         f"The model needs {reachable} rows and the base has {vocabulary.rows}, but nobody saved the rows of "
         f"{counted(len(ids), 'token')} (from id {min(ids)}) in the {' and the '.join(unsaved)}"
     )
     remedy = "put it in `modules_to_save` too" if unsaved.keys() <= set(vocabulary.tables) else _SAVE_THEM
     if draft.rules.require_trained_rows:
-        fix = f"Train again and {remedy}. Without `--require-trained-rows` they are filled with the mean row."
+        fix = UseOption(f"Train again and {remedy}. Without {{}} they get the mean row.", "require_trained_rows")
         raise MismatchError("untrained_rows", f"{problem}: they are not in {path}.", fix, path)
-    draft.warnings.append(
+    draft.log.warn(
         f"{problem}. They are filled with the mean row and are untrained, so text with those tokens may come out "
         f"wrong. Next time, {remedy}."
     )
 
 
-def _one_embedding(sides: list[_Side], results: dict[str, LazyTensor], draft: Draft) -> LazyTensor:
-    """An encoder-decoder looks tokens up in each stack's own module, and never in `shared`."""
-    used = [side for side in sides if not side.name.endswith("shared.weight")] or sides
-    first, path = results[used[0].name], draft.adapter.checkpoint.path
-    if not all(_equal(first, results[side.name]) for side in used[1:]):
+def _one_embedding(sides: list[_Side], results: dict[str, LazyTensor], draft: Draft) -> str:
+    """Name the embedding in use. An encoder-decoder reads each stack's own module, and never `shared`."""
+    used = [side for side in sides if _STACK.search(side.name)] or sides
+    first, path = results[used[0].name], draft.adapter.model.path
+    if not all(same_values(first, results[side.name]) for side in used[1:]):
         message = f"The adapter in {path} trained the encoder's and the decoder's embedding apart; a model has one."
         fix = "Keep it as an adapter, or train with `ensure_weight_tying=True`."
         raise UnsupportedError("unmergeable", message, fix, path)
     if idle := [s.name for s in sides if s.is_trained and s not in used and not any(u.is_trained for u in used)]:
-        draft.warnings.append(
-            f"The adapter's {idle[0]} is left out: the model reads each stack's embed_tokens instead."
-        )
-    return first
+        draft.log.warn(f"The adapter's {idle[0]} is left out: the model reads each stack's embed_tokens instead.")
+    return used[0].name
+
+
+def _is_retied(sides: _Sides, vocabulary: Vocabulary, draft: Draft) -> bool:
+    """True if PEFT tied the head to an embedding in `modules_to_save`, by replacing it with a bare matrix."""
+    return vocabulary.is_tied and draft.adapter.config.kept_tied and sides.embeddings[0].copies.trained is not None
+
+
+def _require_bare_head(sides: _Sides, draft: Draft) -> None:
+    """Raise if the family's head has a table that the training's head lacked, such as Dory's scale of each logit."""
+    module, path = sides.head.name.removesuffix("weight"), draft.adapter.model.path
+    if lost := [name for name in sides.tables if name.startswith(module)]:
+        message = f"Under ensure_weight_tying, PEFT trained the adapter in {path} with a head that lacks {lost[0]}."
+        raise UnsupportedError("unmergeable", message, "Keep it as an adapter, or train without that setting.", path)
 
 
 def _merge_bias(sides: _Sides, vocabulary: Vocabulary, rows: int, draft: Draft) -> None:
-    """BERT lists the head's bias under two names, and the head's own is the one in use."""
+    """Merge the head's bias. BERT lists it under two names, and the head's own is the one in use."""
     own = sides.head.name.removesuffix("weight") + "bias"
     stored = [copies.in_use for _, copies in sorted(sides.bias.items(), key=lambda item: item[0] != own)]
     bias = next(filter(None, stored), None) or next((draft.tensors[name] for name in vocabulary.biases), None)
     bias = bias and with_rows(bias, rows)
-    is_retied = vocabulary.is_tied and draft.adapter.config.kept_tied and sides.embeddings[0].copies.trained
+    is_retied = _is_retied(sides, vocabulary, draft)
     if bias and is_retied and own in vocabulary.biases:
-        # PEFT ties a head to an embedding in `modules_to_save` by replacing it with a layer that has no bias.
         bias = zeros(bias.dtype, rows)
-        draft.notes.append(f"Under ensure_weight_tying the head was trained without its bias, so {own} is zero.")
-    if sides.head.update:
-        bias = updated_bias(bias, sides.head.update, draft)
-    if bias:
-        draft.tensors |= dict.fromkeys(vocabulary.biases, bias)
+        draft.log.note(f"Under ensure_weight_tying the head was trained without its bias, so {own} is zero.")
+    result = updated_bias(bias, sides.head.update, draft) if sides.head.update else bias
+    if bias and result and vocabulary.biases:
+        original, saved = draft.tensors[vocabulary.biases[0]], bias if any(stored) or is_retied else None
+        change = Change(original, saved, bias, weighed(bias, result, draft), has_token_rows=True)
+        draft.by_name |= dict.fromkeys([*vocabulary.biases, own], change)
+        draft.tensors |= dict.fromkeys(vocabulary.biases, change.result)
 
 
 def _untie(sides: _Sides, head: LazyTensor, vocabulary: Vocabulary, draft: Draft) -> Vocabulary:
-    """The flag governs every tie in the model, so all the names that the files left out are now written."""
+    """Give the head its own weight. The flag governs every tie, so all names that the files left out are written."""
     config, name = draft.config, sides.head.name
     if config.get("model_type") == "t5" and config.get("scale_decoder_outputs", True):
         # T5 scales its head's input only while it is tied.
         head, config["scale_decoder_outputs"] = scaled(head, config.get("d_model", 512) ** -0.5), False
+        draft.by_name[name] = Change(None, head, head, head, has_token_rows=True)
     set_untied(config)
     embeddings = [side.name for side in sides.embeddings]
     biases = (
@@ -300,11 +367,5 @@ def _untie(sides: _Sides, head: LazyTensor, vocabulary: Vocabulary, draft: Draft
     draft.tensors[name] = head
     for bias in biases:
         draft.tensors[bias] = draft.tensors[vocabulary.biases[0]]
-    draft.notes.append("Training made the head differ from the embedding, so they are no longer tied.")
+    draft.log.note("Training made the head differ from the embedding, so they are no longer tied.")
     return replace(vocabulary, embeddings=embeddings, head=name, biases=biases, is_tied=False)
-
-
-def _equal(first: LazyTensor, second: LazyTensor) -> bool:
-    if first.dtype is second.dtype:
-        return same_bits(first, second)
-    return same_bits(cast(first, FLOAT32), cast(second, FLOAT32))

@@ -17,7 +17,7 @@ _GRAM_ROWS = 1024
 
 
 def initial_removal(weight: LazyTensor, init: str, rank: int, scale: float) -> Product:
-    """The product to add to `weight`, which is [out, in]. Either method projects it onto `rank` directions."""
+    """Return the product to add to `weight`, which is [out, in]. Either method projects it onto `rank` directions."""
     rows, columns = weight.shape
     rank = min(rank, rows, columns)
 
@@ -35,7 +35,7 @@ def initial_removal(weight: LazyTensor, init: str, rank: int, scale: float) -> P
 
 
 def _top_singular_part(matrix: Array, rank: int) -> tuple[Array, Array]:
-    """From the smaller Gram matrix in float64: as exact as an SVD for the largest values, in far less time."""
+    """Factor the top singular part by the smaller Gram matrix in float64, which is as exact as an SVD and faster."""
     if matrix.shape[0] < matrix.shape[1]:
         left, right = _top_singular_part(matrix.T, rank)
         return right.T, left.T
@@ -48,6 +48,6 @@ def _top_singular_part(matrix: Array, rank: int) -> tuple[Array, Array]:
 
 
 def _leading_qr_part(matrix: Array, rank: int) -> tuple[Array, Array]:
-    """The first columns of Q depend on the first columns of the matrix alone."""
+    """Factor the leading part of a QR decomposition, which depends on the matrix's first columns alone."""
     directions = np.linalg.qr(matrix[:, :rank])[0]
     return directions, directions.T @ matrix

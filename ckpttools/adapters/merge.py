@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from dataclasses import replace
 
 from ckpttools.adapters.adapter import Contents, Update, sort_tensors
 from ckpttools.adapters.architecture import (
@@ -15,40 +16,46 @@ from ckpttools.adapters.architecture import (
     require_task_head,
 )
 from ckpttools.adapters.checks import warn_of_doubts, warn_of_unsaved_modules
-from ckpttools.adapters.draft import Draft
+from ckpttools.adapters.draft import Change, Draft
 from ckpttools.adapters.embeddings import Rows, merge_vocabulary, require_rows_in_base
 from ckpttools.adapters.experts import merge_experts, targets_experts
-from ckpttools.adapters.names import BaseNames
+from ckpttools.adapters.rearranged import as_in_memory
+from ckpttools.adapters.sums import weighed
 from ckpttools.adapters.updates import updated_bias, updated_weight
 from ckpttools.errors import UnsupportedError
-from ckpttools.layouts.model_config import HEAD, main_dtype
-from ckpttools.layouts.vocabulary import find_vocabulary
+from ckpttools.fixes import UseOption
+from ckpttools.models.config import HEAD, main_dtype
+from ckpttools.models.families.precision import kept_in_fp32
+from ckpttools.models.families.spellings import COMPUTED_BUFFERS
+from ckpttools.models.vocabulary import find_vocabulary
 from ckpttools.tensors.dtypes import FLOAT32, DType
 from ckpttools.tensors.lazy import LazyTensor, TensorMap, cast
 
-# A training state holds these buffers, but transformers computes them anew and leaves them out of a model's files.
-_COMPUTED_BUFFERS = (
-    ".inv_freq",
-    ".original_inv_freq",
-    ".position_ids",
-    ".token_type_ids",
-    ".masked_bias",
-    ".attn.bias",
-)
 
-
-def plan_merge(draft: Draft, tokens: int, dtype: DType | None) -> Rows | None:
-    """Make `draft` the merged model, rounded to `dtype` or as the base is. Returns its vocabulary's size, if any."""
+def plan_merge(draft: Draft, tokens: int) -> Rows | None:
+    """Make `draft` the merged model, not yet rounded. Returns its vocabulary's size, if any."""
     contents = sort_tensors(draft.adapter)
     updates = list(contents.updates)
     warn_of_unsaved_modules(contents.copies, draft)
-    prefix = draft.names.missing_prefix([*(f"{u.module}.weight" for u in contents.updates), *contents.copies])
-    base = dict(draft.tensors)
+    draft.missing_prefix = draft.names.missing_prefix([*(f"{u.module}.weight" for u in updates), *contents.copies])
     rows = plan_outline(contents, draft, tokens)
     warn_of_doubts(updates, draft)
-    _replace_whole_tensors(contents, draft)
-    _apply_updates(contents, draft)
-    draft.tensors = _rounded(draft.tensors, base, dtype)
+    with as_in_memory(replace(contents, updates=[]), draft):
+        _replace_whole_tensors(contents, draft)
+    starts = dict(draft.tensors)
+    with as_in_memory(replace(contents, copies={}), draft):
+        _apply_updates(contents, draft)
+    for name, start in starts.items():
+        original, result = draft.originals.get(name), draft.tensors[name]
+        if result is not original and not (name in draft.by_name and result is start):
+            draft.tensors[name] = result = weighed(start, result, draft)
+            draft.by_name[name] = Change(original, None if start is original else start, start, result)
+    return rows
+
+
+def finish_merge(draft: Draft, base: TensorMap, prefix: str, dtype: DType | None) -> None:
+    """Round the merged model to `dtype` or as `base` is. A bare base that got a head takes the `prefix`."""
+    draft.tensors = _rounded(draft, base, dtype)
     # A new pooler has the adapter's name for it, prefix and all.
     is_head = {
         name: bool(HEAD.fullmatch(name) or TASK_HEAD.fullmatch(name) or (POOLER.fullmatch(name) and name not in base))
@@ -57,18 +64,17 @@ def plan_merge(draft: Draft, tokens: int, dtype: DType | None) -> Rows | None:
     if prefix and any(is_head[name] for name in draft.tensors.keys() - base.keys()):
         # transformers 4 loads a file as the bare model or as the model with its head, never as a mixture.
         draft.tensors = {name if is_head[name] else prefix + name: tensor for name, tensor in draft.tensors.items()}
-    return rows
 
 
 def plan_outline(contents: Contents, draft: Draft, tokens: int) -> Rows | None:
-    """The part of the merge that changes the config: layers, the task's head and the vocabulary."""
+    """Do the part of the merge that changes the config: layers, the task's head and the vocabulary."""
     replicate_layers(draft)
     adopt_language_head(draft)
     stored = {name: copies.in_use for name, copies in contents.copies.items()}
     if head := {name: tensor for name, tensor in stored.items() if tensor and TASK_HEAD.fullmatch(name)}:
         adopt_task_head(head, draft)
         adopt_pooler({name: tensor for name, tensor in stored.items() if tensor and POOLER.fullmatch(name)}, draft)
-        draft.names = BaseNames(draft.tensors)
+        draft.index_names()
     require_task_head(draft)
     vocabulary = find_vocabulary(draft.tensors, draft.config)
     if vocabulary is None:
@@ -79,12 +85,12 @@ def plan_outline(contents: Contents, draft: Draft, tokens: int) -> Rows | None:
 
 def _replace_whole_tensors(contents: Contents, draft: Draft) -> None:
     for name, copies in contents.copies.items():
-        if copies.in_use is None or (name.endswith(_COMPUTED_BUFFERS) and not draft.names.find(name)):
+        if copies.in_use is None or (name.endswith(COMPUTED_BUFFERS) and not draft.names.find(name)):
             continue
         if draft.names.find(name) is None and any(part.startswith("lora_") for part in name.split(".")):
-            path = draft.adapter.checkpoint.path
+            path = draft.adapter.model.path
             message = f"The adapter in {path} has {name}, which belongs to no kind of LoRA that ckpt knows."
-            raise UnsupportedError("needs_peft", message, "Add `--use-peft`.", path)
+            raise UnsupportedError("needs_peft", message, UseOption("Add {}.", "use_peft"), path)
         found = draft.require(name)
         if copies.in_use.shape != draft.tensors[found].shape:
             raise draft.misshapen(found, copies.in_use.shape, draft.tensors[found].shape)
@@ -114,11 +120,14 @@ def _apply_updates(contents: Contents, draft: Draft) -> None:
                 draft.tensors[bias] = result
 
 
-def _rounded(tensors: TensorMap, base: TensorMap, dtype: DType | None) -> TensorMap:
-    """The one rounding. Names that hold one tensor still do."""
-    usual = main_dtype(base) or FLOAT32
+def _rounded(draft: Draft, base: TensorMap, dtype: DType | None) -> TensorMap:
+    """Round each tensor, for the only time in the merge. Names that hold one tensor still do."""
+    tensors, usual = draft.tensors, main_dtype(base) or FLOAT32
+    kept = kept_in_fp32(base, draft.config, dtype, draft.log) if dtype else set()
     casts: dict[LazyTensor, LazyTensor] = {}
     for name, tensor in tensors.items():
         if tensor.dtype.is_float and tensor not in casts:
-            casts[tensor] = cast(tensor, dtype or (base[name].dtype if name in base else usual))
+            casts[tensor] = cast(
+                tensor, dtype if dtype and name not in kept else base[name].dtype if name in base else usual
+            )
     return {name: casts.get(tensor, tensor) for name, tensor in tensors.items()}

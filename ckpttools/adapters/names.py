@@ -1,74 +1,57 @@
-"""An adapter names tensors as the model in memory did. The base's files keep the names they were published with."""
+"""Matching an adapter's names, which are those of the model in memory, to the names in the base's files."""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from functools import cache
 
-# Both sides are reduced to one spelling, so it does not matter which transformers release wrote which.
-_SAME_SPELLING = tuple(
-    (re.compile(pattern), replacement)
-    for pattern, replacement in (
-        (r"^(model\.)?(language_model\.(model\.)?)?", ""),
-        (r"^(vision_tower|vision_model)\.vision_model\.", r"\1."),
-        (r"^embed_out\.", "lm_head."),
-        (r"\.block_sparse_moe\.", ".mlp."),
-        (r"\.mlp\.router(\.layer)?\.", ".mlp.gate."),
-        (r"\.mlp\.input_linear\.weight", ".mlp.experts.gate_up_proj"),
-        (r"\.mlp\.output_linear\.weight", ".mlp.experts.down_proj"),
-        (r"(\.experts\.\d+)\.w1\.", r"\1.gate_proj."),
-        (r"(\.experts\.\d+)\.w2\.", r"\1.down_proj."),
-        (r"(\.experts\.\d+)\.w3\.", r"\1.up_proj."),
-        (r"LayerNorm\.gamma$", "LayerNorm.weight"),
-        (r"LayerNorm\.beta$", "LayerNorm.bias"),
-        # ViT and its relatives.
-        (r"\bencoder\.layer\.", "layers."),
-        (r"\.attention\.attention\.([qkv])(uery|ey|alue)\.", r".attention.\1_proj."),
-        (r"\.attention\.output\.dense\.", ".attention.o_proj."),
-        (r"\.intermediate\.dense\.", ".mlp.fc1."),
-        (r"\.output\.dense\.", ".mlp.fc2."),
-    )
-)
+from ckpttools.models.families.family import Family
+from ckpttools.models.families.translation import Renamer, renamed_for_memory
+
+# A base may be trained through another class than it was saved from: with a head, or as its language model alone.
+_OUTER_MODELS = re.compile(r"^(model\.)?(language_model\.(model\.)?)?")
 # Without its first part, the name of a layer in one of these would pass for a layer of the language model.
 _TOWER = re.compile(r"vis(ion|ual)|audio|image|^(en|de)coder$|^\d+$")
 
 
 class BaseNames:
-    def __init__(self, names: Iterable[str]) -> None:
-        self._exact = set(names)
-        self._by_spelling: dict[str, list[str]] = defaultdict(list)
-        self._by_inner_spelling: dict[str, list[str]] = defaultdict(list)
-        for name in sorted(self._exact):
-            spelling = _spelling(name)
-            self._by_spelling[spelling].append(name)
-            if inner := _inner(spelling):
-                self._by_inner_spelling[inner].append(name)
+    """The base's names. `from_memory` says which reading wins for a name that is valid both in memory and in files."""
+
+    def __init__(
+        self, names: Iterable[str], family: Family, *, from_memory: bool = True, as_they_are: Collection[str] = ()
+    ) -> None:
+        self._in_files = {name: name for name in names}
+        renamed = renamed_for_memory([name for name in self._in_files if name not in as_they_are], family)
+        self._in_memory = {new: old for old, new in renamed.items()} | {name: name for name in as_they_are}
+        self._order = (self._in_memory, self._in_files) if from_memory else (self._in_files, self._in_memory)
+        self._rename = cache(Renamer.for_loading(family).rename)
+        self._by_core: dict[str, set[str]] = defaultdict(set)
+        self._by_inner_core: dict[str, set[str]] = defaultdict(set)
+        for spelling, name in (*self._in_memory.items(), *self._in_files.items()):
+            self._by_core[core := _OUTER_MODELS.sub("", spelling)].add(name)
+            if inner := _inner(core):
+                self._by_inner_core[inner].add(name)
 
     def find(self, name: str) -> str | None:
-        """The one tensor that `name` stands for. One side may be the bare model, and the other have a head on it."""
-        if name in self._exact:
-            return name
-        spelling = _spelling(name)
-        found = (
-            self._by_spelling.get(spelling)
-            or self._by_spelling.get(_inner(spelling))
-            or self._by_inner_spelling.get(spelling)
-        )
-        return found[0] if found and not found[1:] else None
+        """Return the one tensor that `name` stands for. One side may be the bare model, and one have a head."""
+        if found := next((names[name] for names in self._order if name in names), None):
+            return found
+        # An adapter from transformers 4 has the names that files had then.
+        if found := self._in_memory.get(modern := self._rename(name) or name):
+            return found
+        for core in dict.fromkeys(_OUTER_MODELS.sub("", spelling) for spelling in (name, modern)):
+            if similar := self._by_core.get(core) or self._by_core.get(_inner(core)) or self._by_inner_core.get(core):
+                return next(iter(similar)) if len(similar) == 1 else None
+        return None
 
     def missing_prefix(self, names: Iterable[str]) -> str:
-        """What the adapter's names start with and the base's lack, if the base was saved without its head."""
-        pairs = ((name.partition("."), self.find(name)) for name in names)
+        """Return what the adapter's names start with and the base's lack, if the base was saved without its head."""
+        pairs = ((name.partition("."), self.find(name)) for name in names if name not in self._in_memory)
         return next((first + dot for (first, dot, rest), found in pairs if rest == found), "")
 
 
-def _spelling(name: str) -> str:
-    for pattern, replacement in _SAME_SPELLING:
-        name = pattern.sub(replacement, name)
-    return name
-
-
-def _inner(spelling: str) -> str:
-    first, _, rest = spelling.partition(".")
+def _inner(core: str) -> str:
+    first, _, rest = core.partition(".")
     return "" if _TOWER.search(first) or "." not in rest else rest

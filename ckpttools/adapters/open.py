@@ -1,171 +1,219 @@
-"""Finding an adapter: in its file, on the Hub, or in the shards of the run that trained it."""
+"""Finding an adapter: in its file, or in the shards of the run that trained it."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckpttools.adapters.adapter import Adapter, saved_key
 from ckpttools.adapters.config import AdapterConfig
 from ckpttools.adapters.deepspeed_chat import DEFAULT_ALPHA, from_deepspeed_chat, is_deepspeed_chat
-from ckpttools.adapters.from_training import adapter_names, extract_adapter, settle_adapter_config
-from ckpttools.errors import DamagedError, NotFoundError, UsageError
-from ckpttools.layouts.checkpoint import Checkpoint
-from ckpttools.layouts.dcp import dcp_folders
-from ckpttools.layouts.model_folder import ADAPTER_FILES, entry_file, read_model_folder, weight_files
-from ckpttools.layouts.open import open_checkpoint
-from ckpttools.layouts.side_files import (
-    ADAPTER_CONFIG,
-    SideFiles,
-    read_config_source,
-    read_side_files,
-    side_files_to_fetch,
+from ckpttools.adapters.foreign.files import foreign_file_in
+from ckpttools.adapters.foreign.mlx import is_mlx, mlx_config, without_other_steps
+from ckpttools.adapters.from_training import (
+    adapter_names,
+    extract_adapter,
+    with_adapter_config,
+    without_peft_card,
 )
-from ckpttools.layouts.zero.files import is_tag_folder
-from ckpttools.layouts.zero.locate import tags_in
-from ckpttools.storage.hub import HubOptions, StrPath, local_path, locate
-from ckpttools.storage.source import list_folder
+from ckpttools.adapters.verl import adapter_folder_in, with_frozen_base, with_recorded_config
+from ckpttools.errors import DamagedError, NotFoundError, UsageError
+from ckpttools.fixes import UseOption
+from ckpttools.layouts import (
+    ADAPTER_FILES,
+    ReadOptions,
+    Weights,
+    entry_file,
+    find_weights,
+    single_file_weights,
+    weight_files,
+)
+from ckpttools.log import Log
+from ckpttools.models.gather import loaded_files, with_side_files
+from ckpttools.models.keys import renamed, without_keys
+from ckpttools.models.model import Model, placeholder_names
+from ckpttools.models.parts import all_tensors
+from ckpttools.models.side_files import ADAPTER_CONFIG, SideFiles
+from ckpttools.runs.open import choose_weights, locate, read_model
+from ckpttools.storage.catalog import Folder, Place, folder_of
+from ckpttools.storage.stores import local_path
+from ckpttools.storage.stores.request import StrPath
 from ckpttools.tensors.lazy import TensorMap
-from ckpttools.wording import command, counted, listed
+from ckpttools.wording import counted, listed
+
+_READING = ReadOptions(adapter_only=True)
 
 
-def open_adapter(
-    source: StrPath,
-    hub: HubOptions,
-    *,
-    tag: str | None = None,
-    name: str | None = None,
-    lora_alpha: float | None = None,
-    config_from: StrPath | None = None,
-) -> Adapter:
-    path = locate(source, _files_to_fetch, hub)
+@dataclass(frozen=True)
+class AdapterSource:
+    """Where an adapter is going to be read from."""
+
+    weights: Weights
+    folder: Folder
+    """The folder with its config."""
+    name: str | None
+    """Which adapter of a training state is meant."""
+    is_file: bool
+    """True for the file that PEFT saved."""
+
+
+def find_adapter(place: Place, log: Log, tag: str | None, name: str | None) -> AdapterSource:
+    """Choose between an adapter file and the shards beside it. The file wins unless a tag is asked for."""
+    place = folder_of(place) if place.path.name == ADAPTER_CONFIG else place
+    if not isinstance(place, Folder):
+        is_file = bool(weight_files([place.path.name], ADAPTER_FILES))
+        is_shards = is_file and tag is not None
+        return AdapterSource(
+            choose_weights(folder_of(place) if is_shards else place, log, tag),
+            folder_of(place),
+            name,
+            is_file and not is_shards,
+        )
     # PEFT saves any adapter but the default one in a folder of its name.
-    if name is not None and (path / name / ADAPTER_CONFIG).is_file():
-        path, name = path / name, None
-    checkpoint = _read(path, hub, tag)
-    checkpoint.folder = checkpoint.folder or checkpoint.path.parent
-    checkpoint = replace(
-        checkpoint,
-        tensors={saved_key(key): tensor for key, tensor in checkpoint.tensors.items()},
-        frozen=frozenset(map(saved_key, checkpoint.frozen)),
-        buffers=frozenset(map(saved_key, checkpoint.buffers)),
-    )
-    files = read_side_files(checkpoint.folder)
-    frozen: TensorMap = {}
-    if is_deepspeed_chat(checkpoint.tensors):
-        checkpoint, frozen = from_deepspeed_chat(checkpoint, files, DEFAULT_ALPHA if lora_alpha is None else lora_alpha)
+    if name is not None and place.has_folder(name) and ADAPTER_CONFIG in place.child(name):
+        place, name = place.child(name), None
+    if ADAPTER_CONFIG not in place and not any(w.layout.is_training_state for w in find_weights(place)):
+        place = adapter_folder_in(place) or place
+    if tag is None and not entry_file(place.file_names, ADAPTER_FILES) and (file := foreign_file_in(place)):
+        return AdapterSource(single_file_weights(file), place, name, False)
+    try:
+        folder, found = locate(place, log, tag, None)
+    except NotFoundError as error:
+        if error.code != "no_weights" or ADAPTER_CONFIG not in place or any("model" in name for name in place.names):
+            raise
+        fix = UseOption("Copy it again, or pass the ZeRO or FSDP checkpoint of the run as {}.", "adapter")
+        message = f"{place.path} has {ADAPTER_CONFIG} but no {ADAPTER_FILES[0]}."
+        raise NotFoundError("no_weights", message, fix, place.path) from error
+    if tag is None and (own := next((weights for weights in found if weights.layout.is_adapter), None)):
+        return AdapterSource(own, folder, name, True)
+    weights = choose_weights(folder, log, tag)
+    if tag is None and weights.layout.is_training_state and weights.path != folder.path:
+        log.note(f"There is no adapter file, so the adapter is read from the {weights.layout.title} shards.")
+    return AdapterSource(weights, folder if ADAPTER_CONFIG in folder else weights.home or folder, name, False)
+
+
+def read_adapter(
+    source: AdapterSource,
+    output: Path,
+    log: Log,
+    *,
+    exclude: Sequence[str] = (),
+    exclude_files: Sequence[str] = (),
+    lora_alpha: float | None = None,
+    borrowed: SideFiles | None = None,
+) -> Adapter:
+    """Read an adapter under the keys that PEFT saves, with its config and its side files."""
+    model, shards = _read(source, log)
+    model = renamed(without_keys(model, exclude, log), saved_key).with_origin(home=source.folder)
+    model = without_other_steps(model, source.folder, log)
+    # The folder around a file of any other name may hold anything.
+    if source.weights.home or ADAPTER_CONFIG in source.folder:
+        model = with_side_files(without_peft_card(model, source.folder, log), output, exclude_files, log)
     else:
-        if adapter_names(key for key in checkpoint.tensors if ".modules_to_save." not in key):
-            checkpoint.tensors, _ = extract_adapter(checkpoint, name, keep_embeddings=True)
-        elif name is not None:
-            raise UsageError(f"{path} has no adapter called {name!r}.", "Leave out `--adapter-name`.")
-        elif checkpoint.kind != "adapter" and not any(key.startswith("base_model.") for key in checkpoint.tensors):
-            raise _not_an_adapter(checkpoint)
-        if ADAPTER_CONFIG not in files and config_from is not None:
-            _borrow_config(files, read_config_source(config_from, hub))
-        settle_adapter_config(checkpoint, files, lora_alpha)
-    _require_values(checkpoint)
-    config = AdapterConfig(files.json(ADAPTER_CONFIG), files.origins.get(ADAPTER_CONFIG, checkpoint.path))
-    checkpoint.files += files.origins.values()
-    files.remove(ADAPTER_CONFIG)
-    return Adapter(checkpoint, config, files, frozen)
+        model = replace(model, side_files=loaded_files(source.folder))
+    frozen: TensorMap = {}
+    foreign = mlx_config(model, lora_alpha) if is_mlx(model) else None
+    if foreign is not None:
+        _refuse_name(source)
+    elif is_deepspeed_chat(model.tensors):
+        model, frozen = from_deepspeed_chat(model, DEFAULT_ALPHA if lora_alpha is None else lora_alpha, log)
+    else:
+        state = model = with_frozen_base(model) if source.weights.layout.holds_base_of_adapter else model
+        if adapter_names(key for key in model.tensors if ".modules_to_save." not in key):
+            model = extract_adapter(model, log, source.name, keep_embeddings=True, is_for_merge=True)
+        elif source.name is not None:
+            _refuse_name(source)
+        elif not model.is_adapter and not any(key.startswith("base_model.") for key in model.tensors):
+            raise _not_an_adapter(model)
+        if borrowed is not None and ADAPTER_CONFIG not in model.side_files:
+            model = replace(model, side_files=model.side_files | borrowed.only([ADAPTER_CONFIG]))
+        if source.weights.layout.holds_base_of_adapter:
+            model = with_recorded_config(model, state, source.weights.folder, lora_alpha, log)
+        model = with_adapter_config(model, lora_alpha, log)
+    require_values(model)
+    files = model.side_files
+    config = foreign or AdapterConfig(
+        files.json(ADAPTER_CONFIG), files.path(ADAPTER_CONFIG) if ADAPTER_CONFIG in files.origins else model.path
+    )
+    model = model.with_origin(files=(*model.origin.files, *(file.path for file in files.origins.values())))
+    return Adapter(replace(model, side_files=files.without(ADAPTER_CONFIG)), config, source.folder, frozen, shards)
 
 
 def named_base(adapter: Adapter) -> StrPath:
-    """The path or Hub id in the adapter's config. A relative path may count from a folder above the adapter."""
+    """Return the path or Hub id in the adapter's config. A relative path may count from a folder above the adapter."""
     name, revision = adapter.config.fields.get("base_model_name_or_path"), adapter.config.fields.get("revision")
-    fix = "Pass `--base` the folder or Hub id of the model that it was trained on."
-    if not isinstance(name, str) or not name.strip():
+    fix = UseOption("Pass {} the folder or Hub id of the model that it was trained on.", "base")
+    if not isinstance(name, str) or not name.strip() or "\0" in name:
         raise NotFoundError("no_base", f"{adapter.config.path} names no base model.", fix, adapter.config.path)
-    own = adapter.checkpoint.folder or adapter.checkpoint.path
-    for folder in (Path(), *(Path(os.path.normpath(own / up)) for up in ("..", "../.."))):
-        if (folder / local_path(name)).is_dir():
-            return folder / local_path(name)
+    for above in (Path(), *(Path(os.path.normpath(adapter.folder.path / up)) for up in ("..", "../.."))):
+        if _may_be_base(above / local_path(name), adapter.folder):
+            return above / local_path(name)
     if name.startswith(("/", ".", "~")) or name.count("/") > 1 or "\\" in name:
-        message = f"{adapter.config.path} names {name} as its base, and there is no such folder here."
+        message = f"{adapter.config.path} names {name} as its base, and there is no such model here."
         raise NotFoundError("no_base", message, fix, adapter.config.path)
-    return f"{name}@{revision}" if revision else name
+    hub_id = f"hf://{name}" if adapter.folder.catalog.exists(Path(name)) else name
+    return f"{hub_id}@{revision}" if revision else hub_id
 
 
-def _files_to_fetch(names: Sequence[str]) -> list[str]:
-    entry = entry_file(names, ADAPTER_FILES)
-    return (
-        [*weight_files(names, [f for f in ADAPTER_FILES if entry.startswith(f)]), *side_files_to_fetch(names)]
-        if entry
-        else []
-    )
+def _may_be_base(path: Path, adapter: Folder) -> bool:
+    """Return True for a folder, unless it is the adapter's own run, which is often named after the base."""
+    catalog = adapter.catalog
+    if (status := catalog.status(path)) is None or not status.is_folder:
+        return False
+    models = (w for w in find_weights(catalog.folder(path)) if not (w.layout.is_adapter or w.layout.is_training_state))
+    return not catalog.real_path(adapter.path).is_relative_to(catalog.real_path(path)) or any(models)
 
 
-def _read(path: Path, hub: HubOptions, tag: str | None) -> Checkpoint:
-    if path.name == ADAPTER_CONFIG:
-        path = path.parent
-    folder = path if path.is_dir() else path.parent
-    names = [child.name for child in list_folder(folder)] if path == folder else [path.name]
-    shards = "FSDP" if dcp_folders(folder) else "ZeRO" if is_tag_folder(folder) or tags_in(folder) else None
-    entry = entry_file(names, ADAPTER_FILES)
-    if entry is None and ADAPTER_CONFIG in names and not shards and not any("model" in name for name in names):
-        fix = "Copy it again, or pass the ZeRO or FSDP checkpoint of the run as `--adapter`."
-        raise NotFoundError("no_weights", f"{folder} has {ADAPTER_CONFIG} but no {ADAPTER_FILES[0]}.", fix, folder)
-    if entry is None or tag is not None:
-        checkpoint = _open_training_state(path, hub, tag)
-        if entry is None and tag is None and checkpoint.kind in ("zero", "dcp") and checkpoint.path != path:
-            kind = "ZeRO" if checkpoint.kind == "zero" else "FSDP"
-            checkpoint.notes.append(f"There is no adapter file, so the adapter is read from the {kind} shards.")
-        return checkpoint
+def _read(source: AdapterSource, log: Log) -> tuple[Model, Weights | None]:
+    """Return the adapter file if it is sound, with the shards that were passed over, or else those shards."""
+    if not source.is_file:
+        return read_model(source.weights, _READING, log), None
+    shards = next((w for w in find_weights(source.folder) if w.layout.is_training_state and w.is_model), None)
     try:
-        checkpoint = read_model_folder(folder, [whole for whole in ADAPTER_FILES if entry.startswith(whole)])
-        if not shards or (checkpoint.tensors and not _placeholders(checkpoint.tensors)):
-            return checkpoint
-        problem = f"holds {'ZeRO-3' if shards == 'ZeRO' else shards} placeholders" if checkpoint.tensors else "is empty"
+        model = replace(read_model(source.weights, _READING, log), is_adapter=True)
+        if shards is None or (model.tensors and not placeholder_names(model.tensors)):
+            return model.with_origin(path=source.folder.path), shards
+        problem = "holds FSDP or ZeRO-3 placeholders" if model.tensors else "is empty"
     except DamagedError as error:
-        if not shards:
+        if shards is None:
             raise
         problem = "is empty" if error.code == "empty" else "is damaged"
-    checkpoint = _open_training_state(folder, hub, None)
-    checkpoint.files.append(folder / entry)
-    checkpoint.warnings.append(
-        f"{folder / entry} {problem}, so the adapter is read from the {shards} shards beside it."
-    )
-    return checkpoint
+    file = source.weights.files[0]
+    log.warn(f"{file} {problem}, so the adapter is read from the {shards.layout.title} shards beside it.")
+    model = read_model(choose_weights(source.folder, log, None, shards.layout), _READING, log)
+    return model.with_origin(files=(*model.origin.files, file)), None
 
 
-def _open_training_state(path: Path, hub: HubOptions, tag: str | None) -> Checkpoint:
-    checkpoint = open_checkpoint(path, hub, tag=tag)
-    if checkpoint.kind == "dcp" and (path / ADAPTER_CONFIG).is_file():
-        checkpoint.folder = path
-    # The readers point to a flag that this command does not have.
-    checkpoint.notes = [note for note in checkpoint.notes if "`--key" not in note]
-    return checkpoint
+def _refuse_name(source: AdapterSource) -> None:
+    if source.name is not None:
+        fix = UseOption("Leave out {}.", "adapter_name")
+        raise UsageError(f"{source.folder.path} has no adapter called {source.name!r}.", fix)
 
 
-def _placeholders(tensors: TensorMap) -> list[str]:
-    return [key for key, tensor in tensors.items() if tensor.shape == (0,)]
-
-
-def _require_values(checkpoint: Checkpoint) -> None:
-    empty = _placeholders(checkpoint.tensors)
-    if empty or not checkpoint.tensors:
+def require_values(model: Model) -> None:
+    empty = placeholder_names(model.tensors)
+    if empty or not model.tensors:
         found = f"{counted(len(empty), 'empty tensor')} ({listed(empty, 2)})" if empty else "no tensors: it is empty"
         raise DamagedError(
             "empty_adapter",
-            f"The adapter in {checkpoint.path} has {found}. ZeRO-3 and FSDP save that unless weights are gathered.",
-            "Pass the run's checkpoint, the folder with global_step* or pytorch_model_fsdp_0, as `--adapter`.",
-            checkpoint.path,
+            f"The adapter in {model.path} has {found}. ZeRO-3 and FSDP save that unless weights are gathered.",
+            UseOption(
+                "Pass the run's checkpoint, the folder with global_step* or pytorch_model_fsdp_0, as {}.", "adapter"
+            ),
+            model.path,
         )
 
 
-def _borrow_config(files: SideFiles, other: SideFiles) -> None:
-    if ADAPTER_CONFIG in other:
-        files.contents[ADAPTER_CONFIG] = other.contents[ADAPTER_CONFIG]
-        files.origins[ADAPTER_CONFIG] = other.origins[ADAPTER_CONFIG]
-
-
-def _not_an_adapter(checkpoint: Checkpoint) -> NotFoundError:
+def _not_an_adapter(model: Model) -> NotFoundError:
     return NotFoundError(
         "not_peft",
-        f"{checkpoint.path} holds no adapter: its keys look like {listed(checkpoint.tensors, 2) or 'nothing'}.",
-        f"Check the order of `--base` and `--adapter`. For a whole model, use {command('ckpt', 'convert')}.",
-        checkpoint.path,
+        f"{model.path} holds no adapter: its keys look like {listed(all_tensors(model), 2) or 'nothing'}.",
+        (
+            UseOption("Check the order of {}", "base"),
+            UseOption("and {}.", "adapter"),
+            "For a whole model, use `ckpt convert`.",
+        ),
+        model.path,
     )

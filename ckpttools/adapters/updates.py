@@ -7,7 +7,8 @@ from ckpttools.adapters.config import KEEP_AS_ADAPTER
 from ckpttools.adapters.draft import Draft
 from ckpttools.adapters.initial_weights import initial_removal
 from ckpttools.errors import CkptError, UnsupportedError, damaged
-from ckpttools.layouts.model_config import text_config
+from ckpttools.fixes import UseOption
+from ckpttools.models.config import CONV1D_FAMILIES, CONV1D_MODULES, text_config
 from ckpttools.tensors.lazy import LazyTensor, Window
 from ckpttools.tensors.low_rank import LowRankSum, Product
 from ckpttools.tensors.matrices import (
@@ -24,14 +25,12 @@ from ckpttools.tensors.reductions import column_norms
 
 _LINEAR, _EMBEDDING = ("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B")
 _MAGNITUDE, _BIAS, _IA3 = "lora_magnitude_vector", "lora_B.bias", "ia3_l"
-_CONV1D_FAMILIES = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
-_CONV1D_MODULES = ("c_attn", "q_attn", "c_proj", "c_fc")
 
 
 def factors(update: Update, draft: Draft) -> tuple[LazyTensor, LazyTensor]:
-    """A and B."""
+    """Return the factors A and B."""
     names = _EMBEDDING if update.parts.keys() & set(_EMBEDDING) else _LINEAR
-    path = draft.adapter.checkpoint.path
+    path = draft.adapter.model.path
     if lacking := [name for name in names if name not in update.parts]:
         raise damaged(path, f"has no {update.module}.{lacking[0]}, though it has the rest of that layer")
     if surplus := update.parts.keys() - {*names, _MAGNITUDE, _BIAS, TOKEN_ROWS}:
@@ -45,7 +44,7 @@ def factors(update: Update, draft: Draft) -> tuple[LazyTensor, LazyTensor]:
 
 
 def rows_needed(update: Update, draft: Draft) -> int | None:
-    """Of an embedding or a head, as the update's shapes show it. Trainable tokens do not."""
+    """Return the rows of an embedding or a head, as the update's shapes show them. Trainable tokens do not."""
     if not update.parts.keys() - {TOKEN_ROWS}:
         return None
     if _IA3 in update.parts:
@@ -60,7 +59,7 @@ def token_indices(update: Update, draft: Draft) -> list[int]:
 
 
 def updated_weight(weight: LazyTensor, name: str, update: Update, draft: Draft, *, is_residual: bool) -> LazyTensor:
-    """`name` is the base's. `is_residual` says that whatever the initialisation took out of `weight` is gone."""
+    """Apply an update to the base's weight `name`. `is_residual` says that what the initialisation took out is gone."""
     if (rows := update.parts.get(TOKEN_ROWS)) is not None:
         indices = token_indices(update, draft)
         if rows.shape[1:] != weight.shape[1:] or max(indices) >= weight.shape[0]:
@@ -81,7 +80,7 @@ def updated_weight(weight: LazyTensor, name: str, update: Update, draft: Draft, 
     result: LazyTensor = LowRankSum(weight, [p.transposed() for p in products] if is_transposed else products)
     magnitude = update.parts.get(_MAGNITUDE)
     if (magnitude is None and config.fields.get("use_dora")) or (magnitude and magnitude.numel != wanted[0]):
-        raise damaged(draft.adapter.checkpoint.path, f"lacks the {wanted[0]} DoRA magnitudes of {update.module}")
+        raise damaged(draft.adapter.model.path, f"lacks the {wanted[0]} DoRA magnitudes of {update.module}")
     if magnitude and is_transposed:
         result = Multiplied(result, Divided(Window(magnitude, 0, (1, wanted[0])), column_norms(result)))
     elif magnitude:
@@ -91,7 +90,7 @@ def updated_weight(weight: LazyTensor, name: str, update: Update, draft: Draft, 
 
 
 def removals(weight: LazyTensor, update: Update, draft: Draft) -> list[Product]:
-    """What the initialisation took out of `weight`, which is [out, in]. PEFT does that to linear layers alone."""
+    """Return what the initialisation took out of `weight`, which is [out, in]. Only linear layers have that."""
     init = draft.adapter.config.base_change
     if init is None or _LINEAR[0] not in update.parts or len(weight.shape) != 2:
         return []
@@ -114,14 +113,14 @@ def updated_bias(bias: LazyTensor | None, update: Update, draft: Draft) -> LazyT
 
 def _scale(update: Update, rank: int, draft: Draft) -> float:
     config = draft.adapter.config
-    parameters = config.parameters_of(update.module)
+    parameters = draft.parameters_of(update.module)
     return config.scale(f"{update.module}.{parameters[0]}" if parameters else update.module, rank)
 
 
 def _scaled_by_ia3(weight: LazyTensor, name: str, vector: LazyTensor, is_transposed: bool, draft: Draft) -> LazyTensor:
     if len(vector.shape) != 2 or len(weight.shape) != 2:
-        message = f"{draft.adapter.checkpoint.path} has IA3 on the convolution {name}, which has no streaming merge."
-        raise UnsupportedError("needs_peft", message, "Add `--use-peft`.", draft.adapter.checkpoint.path)
+        message = f"{draft.adapter.model.path} has IA3 on the convolution {name}, which has no streaming merge."
+        raise UnsupportedError("needs_peft", message, UseOption("Add {}.", "use_peft"), draft.adapter.model.path)
     vector = Window(vector, 0, vector.shape[::-1]) if is_transposed else vector
     if vector.shape not in ((weight.shape[0], 1), (1, weight.shape[1])):
         wanted = [size if size > 1 else have for size, have in zip(vector.shape, weight.shape, strict=True)]
@@ -130,24 +129,20 @@ def _scaled_by_ia3(weight: LazyTensor, name: str, vector: LazyTensor, is_transpo
 
 
 def _is_conv1d(name: str, update: Update, draft: Draft) -> bool:
-    """GPT-2's layers store [in, out]. PEFT saves `fan_in_fan_out` for the last layer that it wrapped, not for all."""
+    """Return True for a layer that stores [in, out]. PEFT's `fan_in_fan_out` is only that of the last it wrapped."""
     parent, _, leaf = name.removesuffix(".weight").rpartition(".")
-    if (
-        name not in draft.tensors
-        or len(draft.tensors[name].shape) != 2
-        or draft.adapter.config.parameters_of(update.module)
-    ):
+    if name not in draft.tensors or len(draft.tensors[name].shape) != 2 or draft.parameters_of(update.module):
         return False
-    is_gpt2_layer = leaf in _CONV1D_MODULES
+    is_gpt2_layer = leaf in CONV1D_MODULES
     # A bias beside a matrix that is not square shows which axis is the output.
-    for module in (leaf, *(_CONV1D_MODULES if is_gpt2_layer else ())):
+    for module in (leaf, *(CONV1D_MODULES if is_gpt2_layer else ())):
         weight, bias = (draft.tensors.get(f"{parent}.{module}.{part}") for part in ("weight", "bias"))
         if weight and bias and len(weight.shape) == 2 and weight.shape[0] != weight.shape[1]:
             return bias.numel == weight.shape[1]
     is_stated = bool(draft.adapter.config.fields.get("fan_in_fan_out"))
-    return is_gpt2_layer and (is_stated or text_config(draft.config).get("model_type") in _CONV1D_FAMILIES)
+    return is_gpt2_layer and (is_stated or text_config(draft.config).get("model_type") in CONV1D_FAMILIES)
 
 
 def _unmergeable(draft: Draft, reason: str) -> CkptError:
-    path = draft.adapter.checkpoint.path
+    path = draft.adapter.model.path
     return UnsupportedError("unmergeable", f"The adapter in {path} cannot be merged: {reason}.", KEEP_AS_ADAPTER, path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import importlib
 import os
 import pkgutil
@@ -13,9 +14,10 @@ from types import FrameType
 
 import click
 
-from ckpttools._version import __version__
-from ckpttools.cli.output import is_first_rank, print_error
-from ckpttools.errors import CkptError, UsageError
+from ckpttools.cli.output import is_first_rank, opening_bar, print_error
+from ckpttools.errors import LIMIT_ADVICE, MORE_MEMORY, CkptError, UsageError
+from ckpttools.jobs.version import version_text
+from ckpttools.log import opening_display
 
 # Underscores are read as hyphens, which gives DeepSpeed's spellings for free.
 _SETTINGS = {
@@ -26,7 +28,7 @@ _SETTINGS = {
 
 
 @click.group(context_settings=_SETTINGS)
-@click.version_option(__version__, message="ckpttools %(version)s")
+@click.version_option(version_text(), message="%(version)s")
 def ckpt() -> None:
     """Turn the checkpoint that a training run left you into one you can use."""
 
@@ -47,6 +49,8 @@ def _stop(signal_number: int, _: FrameType | None) -> None:
 
 
 def main() -> None:
+    if sys.platform == "win32":
+        sys.exit("ckpt needs Linux or macOS. On Windows, run it inside WSL.")
     # A scheduler's SIGTERM unwinds like Ctrl-C, so that staged output is removed.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
@@ -62,6 +66,8 @@ def _run(arguments: Sequence[str]) -> int:
     own = arguments[: arguments.index("--")] if "--" in arguments else arguments
     if {"-q", "--quiet", "--json"} & set(own) and own is arguments and own[0] != "resume":
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    is_silent = {"-q", "--quiet", "--json"} & set(own) or ("--distributed" in own and not is_first_rank())
+    opening_display.set(None if is_silent else opening_bar)
     try:
         status = ckpt.main(list(arguments) or ["--help"], prog_name="ckpt", standalone_mode=False)
         sys.stdout.flush()
@@ -85,9 +91,10 @@ def _explain(error: BaseException) -> tuple[CkptError, int]:
     if isinstance(error, _Stopped):
         message = f"Stopped by {signal.Signals(error.signal_number).name}."
         return CkptError("interrupted", message, "The source is untouched."), 128 + error.signal_number
-    if isinstance(error, MemoryError):
-        return CkptError("out_of_memory", "Ran out of memory.", "Set CKPT_THREADS=1, or raise the memory limit."), 1
+    if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):
+        return CkptError("out_of_memory", "Ran out of memory.", MORE_MEMORY), 1
     if isinstance(error, OSError):
-        return CkptError("os_error", f"{error}.", "Check that path, its permissions and its mount."), 1
+        fix = LIMIT_ADVICE.get(error.errno, "Check that path, its permissions and its mount.")
+        return CkptError("os_error", f"{error}.", fix), 1
     message = f"ckpt has a bug: {type(error).__name__}: {error}."
     return CkptError("internal", message, "The source is untouched. Run again with `--debug` and report it."), 1

@@ -15,6 +15,17 @@ from ckpttools.cli.output import run_writing_job
 @options.tag
 @options.key
 @options.selecting
+@click.option(
+    "--qkv-order",
+    type=click.Choice(["grouped", "by-rank"]),
+    help="How a Megatron fused q, k and v, if it does not say.",
+)
+@click.option(
+    "--rotary-order",
+    type=click.Choice(["halves", "pairs"]),
+    help="Which rows of a head turn together, if not recorded.",
+)
+@click.option("--lora-alpha", type=float, help="Alpha of a LoRA inside verl's shards, if none was recorded.")
 @options.writing
 @options.reporting
 def command(**arguments: Any) -> None:

@@ -7,13 +7,13 @@ import click
 
 import ckpttools
 from ckpttools.cli import options
-from ckpttools.cli.output import print_json, print_remarks, progress_bar, say
+from ckpttools.cli.output import print_json, print_path, print_remarks, progress_bar
 from ckpttools.cli.run_table import print_run
 
 
 @click.command("doctor", short_help="Say what is broken, and find the last good step.")
 @click.argument("path")
-@click.option("--quick", is_flag=True, help="Read metadata only: misses changed bytes and NaN.")
+@click.option("--quick", is_flag=True, help="Read the structure and a few samples: misses changed bytes and NaN.")
 @options.hub
 @options.reporting
 def command(as_json: bool, quiet: bool, **arguments: Any) -> int:
@@ -23,7 +23,11 @@ def command(as_json: bool, quiet: bool, **arguments: Any) -> int:
     """
     with progress_bar(enabled=not (as_json or quiet)) as progress:
         report = ckpttools.doctor(**arguments, progress=progress)
-    notes = ["Only metadata was read; changed bytes and NaN would not show."] if arguments["quick"] else []
+    notes = (
+        ["Only the structure and a few samples were read; changed bytes and NaN would not show."]
+        if arguments["quick"]
+        else []
+    )
     print_remarks(notes, report.warnings, quiet=quiet)
     if as_json:
         last_good = report.last_good and {"step": report.last_good.step, "path": report.last_good.path}
@@ -31,5 +35,5 @@ def command(as_json: bool, quiet: bool, **arguments: Any) -> int:
     elif not quiet:
         print_run(report)
     elif report.last_good is not None:
-        say(str(report.last_good.path))
+        print_path(report.last_good.path)
     return 0 if report.healthy else 1

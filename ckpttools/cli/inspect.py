@@ -20,7 +20,7 @@ _TENSORS_SHOWN = 20
 @options.hub
 @options.reporting
 def command(as_json: bool, quiet: bool, show_all: bool, **arguments: Any) -> None:
-    """Say what PATH is, with its step, ranks, sizes and tensors, from metadata alone."""
+    """Say what PATH is, with its step, ranks, sizes and tensors, without reading the weights through."""
     found = ckpttools.inspect(**arguments)
     print_remarks(found.notes, found.warnings, quiet=quiet)
     if as_json:

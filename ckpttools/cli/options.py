@@ -36,9 +36,19 @@ key = click.option("--key", metavar="KEY", help="Read one entry of a torch file 
 trust_shards = click.option("--trust-shards", is_flag=True, help="Skip the check that all shards are from one save.")
 dry_run = click.option("--dry-run", is_flag=True, help="Print the plan and write nothing.")
 
+exclude = click.option("--exclude", metavar="GLOB", multiple=True, help="Leave out the keys that match. Repeatable.")
+
+strip_prefix = click.option("--strip-prefix", metavar="PREFIX", help="Take a prefix, such as model., off every key.")
+
 selecting = _together(
-    click.option("--strip-prefix", metavar="PREFIX", help="Take a wrapper's prefix, such as model., off every key."),
-    click.option("--exclude", metavar="GLOB", multiple=True, help="Leave out the keys that match. Repeatable."),
+    strip_prefix,
+    exclude,
+    click.option(
+        "--names",
+        type=click.Choice(["published", "state-dict"]),
+        help="Name tensors as save_pretrained does, or as the training did.",
+    ),
+    click.option("--fill-from-base", is_flag=True, help="Copy the tensors that only --config-from's model has."),
     trust_shards,
 )
 
@@ -50,6 +60,7 @@ writing = _together(
         "--config-from", metavar="MODEL", help="Folder or Hub id with a config and tokenizer to fall back on."
     ),
     click.option("--eos-token", metavar="TOKEN", help="The token at which generation stops."),
+    click.option("--exclude-files", metavar="GLOB", multiple=True, help="Do not copy these side files. Repeatable."),
     click.option("--allow-non-finite", is_flag=True, help="Write NaN and infinite weights instead of refusing."),
     click.option("--overwrite", is_flag=True, help="Replace the weights that are in the output."),
     dry_run,

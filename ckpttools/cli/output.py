@@ -10,27 +10,38 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
 from ckpttools.errors import CkptError
+from ckpttools.fixes import as_typed
 from ckpttools.wording import counted, format_size
 
 if TYPE_CHECKING:
-    from ckpttools.jobs.write_model import WriteResult
+    from ckpttools.jobs.writing import WriteResult
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _LOG_INTERVAL_SECONDS = 10
+_PATIENCE_SECONDS = 1
 
 
 def say(text: str, *, err: bool = False) -> None:
-    """Names come from files, so escape sequences in them are shown, not sent to the terminal."""
+    """Print a line. Names come from files, so escape sequences in them are shown, not sent to the terminal."""
     click.echo(_CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text), err=err)
 
 
+def print_path(path: Path) -> None:
+    """Print a path for a script to use: its own bytes, spelled so that no command takes it for an option."""
+    if sys.stdout.isatty():
+        say(as_typed(path))
+    else:
+        click.echo(os.fsencode(as_typed(path)))
+
+
 def print_json(result: Any) -> None:
-    """A result's `details` are fields of the object itself."""
+    """Print a result as one JSON object, with its `details` as fields of that object."""
     fields = dataclasses.asdict(result) if dataclasses.is_dataclass(result) else result  # type: ignore[arg-type]
     details = fields.pop("details", {})
     click.echo(json.dumps(details | fields, default=str, allow_nan=False))
@@ -56,7 +67,7 @@ def describe(details: dict[str, object]) -> str:
 
 @contextmanager
 def progress_bar(*, enabled: bool) -> Iterator[Callable[[int, int], None] | None]:
-    """Bytes, rate and time left: a live bar on a terminal, a line now and then in a log."""
+    """Show bytes, rate and time left: a live bar on a terminal, a line now and then in a log."""
     if not enabled:
         yield None
         return
@@ -87,6 +98,36 @@ def progress_bar(*, enabled: bool) -> Iterator[Callable[[int, int], None] | None
             bar.close()
 
 
+@contextmanager
+def opening_bar(total: int, unit: str) -> Iterator[Callable[[int], None]]:
+    """Show how much of a checkpoint's metadata has been read, once that has taken a second."""
+    bars: list[Any] = []
+    done, next_line = 0, time.monotonic() + _PATIENCE_SECONDS
+
+    def advance(amount: int) -> None:
+        nonlocal done, next_line
+        done += amount
+        if bars:
+            bars[0].update(amount)
+        elif time.monotonic() < next_line or done == total:
+            return
+        elif sys.stderr.isatty():
+            from tqdm import tqdm
+
+            units = {"unit": "B", "unit_scale": True} if unit == "B" else {"unit": f" {unit}"}
+            bars.append(tqdm(desc="Opening", total=total, initial=done, leave=False, dynamic_ncols=True, **units))
+        else:
+            next_line = time.monotonic() + _LOG_INTERVAL_SECONDS
+            share = f"{format_size(done)} of {format_size(total)}" if unit == "B" else f"{done:,} of {total:,} {unit}"
+            say(f"Opening: {share}", err=True)
+
+    try:
+        yield advance
+    finally:
+        for bar in bars:
+            bar.close()
+
+
 def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
@@ -100,13 +141,17 @@ def run_writing_job(job: Callable[..., WriteResult], *, as_json: bool, quiet: bo
         result = job(**arguments, progress=progress)
     seconds = time.monotonic() - started
     if not (as_json or quiet):
-        facts = describe(result.details)
-        say(f"Read {result.source}{f': {facts}' if facts else ''}.", err=True)
+        facts = dict(result.details)
+        sources, weights = facts.pop("sources", [result.source]), facts.pop("weights", None)
+        read = [str(source) for source in cast(list[object], sources)]
+        if isinstance(weights, list):
+            read = [f"{source} (weight {weight:.4g})" for source, weight in zip(read, weights, strict=True)]
+        say(f"Read {', '.join(read)}{f': {describe(facts)}' if describe(facts) else ''}.", err=True)
     print_remarks(result.notes, result.warnings, quiet=quiet)
     if as_json:
         print_json(result)
     elif quiet:
-        say(str(result.output))
+        print_path(result.output)
     else:
         contents = f"{counted(result.tensor_count, 'tensor')}{f' in {result.dtype}' if result.dtype else ''}"
         summary = f"{result.output}: {contents}, {format_size(sum(result.files.values()))}"

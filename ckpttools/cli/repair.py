@@ -7,7 +7,7 @@ import click
 
 import ckpttools
 from ckpttools.cli import options
-from ckpttools.cli.output import print_json, print_remarks, progress_bar, say
+from ckpttools.cli.output import print_json, print_path, print_remarks, progress_bar, say
 from ckpttools.wording import listed
 
 
@@ -24,11 +24,11 @@ def command(as_json: bool, quiet: bool, **arguments: Any) -> int:
     """
     with progress_bar(enabled=not (as_json or quiet)) as progress:
         result = ckpttools.repair(**arguments, progress=progress)
-    print_remarks([], result.warnings, quiet=quiet)
+    print_remarks(result.notes, result.warnings, quiet=quiet)
     if as_json:
         print_json(result)
     elif quiet:
-        say(str(result.output))
+        print_path(result.output)
     else:
         for action in result.actions or (["Found nothing to mend."] if result.complete else []):
             say(action)

@@ -6,7 +6,7 @@ import click
 
 import ckpttools
 from ckpttools.cli import options
-from ckpttools.cli.output import print_json, print_plan, print_remarks, progress_bar, say
+from ckpttools.cli.output import print_json, print_path, print_plan, print_remarks, progress_bar, say
 from ckpttools.wording import counted, format_size
 
 
@@ -26,7 +26,7 @@ def command(as_json: bool, quiet: bool, **arguments: Any) -> None:
     if as_json:
         print_json(result)
     elif quiet:
-        say(str(result.output))
+        print_path(result.output)
     else:
         change = f"stage {result.stage}, from {result.old_world_size} to {counted(result.world_size, 'rank')}"
         size = format_size(sum(result.files.values()))

@@ -8,15 +8,15 @@ import click
 
 from ckpttools.cli import options
 from ckpttools.cli.output import progress_bar, say
-from ckpttools.cli.run import narrator, print_result, supervising
+from ckpttools.cli.run import narration, print_result, supervising
 from ckpttools.errors import UsageError
 
 if TYPE_CHECKING:
-    from ckpttools.health.report import RunReport
+    from ckpttools import RunReport
 
 
 class _CommandAfterDashes(click.Command):
-    """click forgets where `--` stood, and with RUN optional that decides what the first word is."""
+    """A command that splits its words at `--` itself. click forgets where that stood, and RUN is optional."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         split = args.index("--") if "--" in args else len(args)
@@ -84,7 +84,7 @@ def command(
             **arguments,
             stdout_to_stderr=as_json,
             confirm=confirm,
-            say=say if arguments["dry_run"] and not as_json else narrator(quiet=quiet),
+            **({"say": say} if arguments["dry_run"] and not as_json else narration(quiet=quiet)),
             show_diagnosis=show_diagnosis,
             progress=examining.enter_context(progress_bar(enabled=not (as_json or quiet))),
         )

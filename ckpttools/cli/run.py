@@ -1,21 +1,21 @@
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
 
+import ckpttools
 from ckpttools.cli import options
 from ckpttools.cli.options import Function
-from ckpttools.cli.output import print_json, say
+from ckpttools.cli.output import print_json, print_path, say
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from ckpttools.resuming.result import TrainingResult
+    from ckpttools import TrainingResult
 
 
 def supervising(function: Function) -> Function:
-    """The flags that `run` and `resume` share."""
+    """Add the flags that `run` and `resume` share."""
     for option in (
         click.option("--quick", is_flag=True, help="Judge checkpoints as `doctor --quick` does."),
         click.option(
@@ -35,14 +35,10 @@ def supervising(function: Function) -> Function:
     return function
 
 
-def narrator(*, quiet: bool) -> Callable[[str], None]:
-    """Warnings and the command that is about to run are shown even under `-q`."""
-
-    def narrate(message: str) -> None:
-        if not quiet or message.lstrip().startswith(("Warning:", "Command:")):
-            say(message, err=True)
-
-    return narrate
+def narration(*, quiet: bool) -> dict[str, Any]:
+    """Return the arguments that show a training's messages. Warnings and the command are shown even under `-q`."""
+    to_stderr = partial(say, err=True)
+    return {"say": (lambda _: None) if quiet else to_stderr, "alert": to_stderr}
 
 
 def print_result(result: TrainingResult, *, as_json: bool, quiet: bool) -> int:
@@ -61,7 +57,7 @@ def print_result(result: TrainingResult, *, as_json: bool, quiet: bool) -> int:
     elif not quiet:
         say(f"The training {result.attempts[-1].detail}{f', in {result.output}' if result.output else ''}.", err=True)
     if quiet and result.output and not as_json:
-        say(str(result.output))
+        print_path(result.output)
     return result.exit_status
 
 
@@ -75,7 +71,5 @@ def print_result(result: TrainingResult, *, as_json: bool, quiet: bool) -> int:
 @options.reporting
 def command(words: tuple[str, ...], as_json: bool, quiet: bool, **arguments: Any) -> int:
     """Run COMMAND and record it, so that `ckpt resume` needs none. The exit status is the training's."""
-    from ckpttools.jobs.run import run
-
-    result = run(words, **arguments, stdout_to_stderr=as_json, say=narrator(quiet=quiet))
+    result = ckpttools.run(words, **arguments, stdout_to_stderr=as_json, **narration(quiet=quiet))
     return print_result(result, as_json=as_json, quiet=quiet)

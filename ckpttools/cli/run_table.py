@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 import click
 
 from ckpttools.cli.output import say
+from ckpttools.wording import counted
 
 if TYPE_CHECKING:
-    from ckpttools.health.report import Finding, RunReport
+    from ckpttools import Finding, RunReport
 
 _PLOT_COLUMNS = 60
 _PLOT_ROWS = 7
@@ -26,6 +27,7 @@ def print_run(report: RunReport, *, err: bool = False) -> None:
     findings: list[Finding] = []
     for checkpoint in report.checkpoints:
         findings += sorted(checkpoint.findings, key=lambda finding: finding.severity)[:_FINDINGS_PER_CHECKPOINT]
+    unshown = sum(len(checkpoint.findings) for checkpoint in report.checkpoints) - len(findings)
     findings += report.findings
     if findings and report.checkpoints:
         say("", err=err)
@@ -33,11 +35,13 @@ def print_run(report: RunReport, *, err: bool = False) -> None:
         say(f"{finding.severity.capitalize()}: {finding.message}", err=err)
         if following is None or following.fix != finding.fix:
             say(f"  {finding.fix}", err=err)
+    if unshown:
+        say(f"{counted(unshown, 'more finding')} not shown; `--json` lists all.", err=err)
     if report.last_good is not None:
         say(f"\nLast good step: {report.last_good.step} ({report.last_good.path})", err=err)
     elif report.checkpoints:
         say("\nNo checkpoint is good.", err=err)
-    elif report.healthy:
+    elif not findings:
         say(f"No damage found in {report.path}.", err=err)
 
 
@@ -64,7 +68,7 @@ def _print_table(report: RunReport, err: bool) -> None:
 
 
 def plot_losses(losses: Sequence[tuple[int, float | None]]) -> list[str]:
-    """Each column shows the highest loss of its steps, so that no spike hides; `x` marks NaN."""
+    """Draw the curve. Each column shows the highest loss of its steps, so that no spike hides; `x` marks NaN."""
     finite = [loss for _, loss in losses if loss is not None]
     if len(losses) < 3 or not finite:
         return []

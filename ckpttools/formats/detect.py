@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Literal
 
 from ckpttools.errors import UnsupportedError, damaged
 from ckpttools.formats.torch_read import LEGACY_MAGIC, TorchFile, read_legacy, read_zip
 from ckpttools.formats.zip_read import LOCAL_SIGNATURE
-from ckpttools.storage.placeholders import refuse_placeholder
 from ckpttools.storage.source import SourceFile
+from ckpttools.storage.text import require_real_content
 
 Format = Literal["torch-zip", "torch-legacy", "safetensors"]
 
@@ -25,7 +24,7 @@ def detect_format(file: SourceFile) -> Format:
         return "torch-legacy"
     if _is_safetensors(head):
         return "safetensors"
-    refuse_placeholder(file)
+    require_real_content(file)
     if not any(head):
         raise damaged(file.path, "starts with zeros where its header should be: its data never reached the disk")
     if file.size < 16:
@@ -45,9 +44,15 @@ def _is_safetensors(head: bytes) -> bool:
     return head[4:8] == bytes(4) and head[8:].lstrip().startswith(b"{") and head[8:].lstrip()[1:2] in b'"} \n\r\t'
 
 
-def read_torch_file(path: Path) -> TorchFile:
-    file = SourceFile(path)
+def holds_tensors(file: SourceFile) -> bool:
+    """Return True if the file starts as a torch or safetensors file does. Other zip archives do not count."""
+    head = file.head(512)
+    is_torch_zip = head.startswith(LOCAL_SIGNATURE) and b"/data.pkl" in head
+    return is_torch_zip or any(magic in head[:32] for magic in _LEGACY_MAGICS) or _is_safetensors(head)
+
+
+def read_torch_file(file: SourceFile) -> TorchFile:
     kind = detect_format(file)
     if kind == "safetensors":
-        raise damaged(path, "is a safetensors file, where a torch file is expected")
+        raise damaged(file.path, "is a safetensors file, where a torch file is expected")
     return read_zip(file) if kind == "torch-zip" else read_legacy(file)

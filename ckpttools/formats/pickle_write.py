@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpttools.errors import UnsupportedError
-from ckpttools.formats.tree import MAX_NESTING, Global, Inert, SavedTensor, Size, Storage
+from ckpttools.formats.limits import MAX_NESTING
+from ckpttools.formats.tree import Global, Inert, SavedTensor, Size, Storage
 from ckpttools.tensors.lazy import LazyTensor
 from ckpttools.tensors.strided import contiguous_strides
 
@@ -120,7 +121,7 @@ class _Pickler:
     def _save_storage(self, contents: LazyTensor, depth: int) -> None:
         key = self.storage_keys.setdefault(contents, str(len(self.storage_keys)))
         if isinstance(contents, Storage):
-            fields = (contents.saved_class, key, contents.device, contents.numel)
+            fields = (contents.saved_class, key, "cpu" if contents.is_cpu_copy else contents.device, contents.numel)
         elif contents.dtype.storage_class:
             fields = (Global("torch", contents.dtype.storage_class), key, "cpu", contents.numel)
         else:
@@ -176,6 +177,9 @@ def _saved_tensor_recipe(tensor: SavedTensor) -> Inert:
     layout = (tensor.offset, tensor.shape, tensor.strides, tensor.requires_grad and not tensor.is_parameter)
     is_typed = tensor.storage.saved_class != _UNTYPED
     plain = _tensor_recipe(tensor, tensor.storage, layout, is_typed=is_typed)
+    if tensor.storage.is_cpu_copy:
+        move = (plain, Global("torch", tensor.dtype.name), tensor.storage.device, layout[-1])
+        plain = Inert(Global("torch._utils", "_rebuild_device_tensor_from_cpu_tensor"), move)
     if tensor.is_parameter:
         args = (plain, tensor.requires_grad, _no_hooks())
         if tensor.attributes is None:

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpttools.errors import UnsupportedError, damaged
-from ckpttools.formats.tree import MAX_RANK
+from ckpttools.fixes import UseOption
+from ckpttools.formats.limits import MAX_RANK, over_limit
+from ckpttools.formats.plan import FilePlan, Frame, Placement
 from ckpttools.storage.records import Record
 from ckpttools.storage.source import SourceFile
 from ckpttools.tensors.dtypes import ALL_DTYPES
 from ckpttools.tensors.lazy import LazyTensor, Stored
-from ckpttools.tensors.writer import FilePlan, Placement
 from ckpttools.wording import format_size
 
 MAX_HEADER_BYTES = 100_000_000
@@ -41,7 +42,7 @@ def read_safetensors(file: SourceFile) -> SafetensorsFile:
 def read_safetensors_header(file: SourceFile) -> SafetensorsFile:
     """Where each tensor belongs, whether or not the file reaches that far."""
     length = int.from_bytes(file.read(0, _LENGTH_BYTES), "little")
-    if length > MAX_HEADER_BYTES:
+    if length > MAX_HEADER_BYTES:  # No limit of ours: the library neither writes nor reads such a file.
         raise damaged(file.path, f"claims a header above the format's limit of {format_size(MAX_HEADER_BYTES)}")
     file.require_range(_LENGTH_BYTES, length, "its header")
     data_start = _LENGTH_BYTES + length
@@ -80,7 +81,7 @@ def _tensor(file: SourceFile, name: str, entry: Any, data_start: int) -> Stored:
     if not (isinstance(dtype, str) and _is_counts(shape) and _is_counts(offsets) and len(offsets) == 2):
         raise ValueError(f"the entry for {name!r} lacks a dtype, a shape or its offsets")
     if len(shape) > MAX_RANK:
-        raise ValueError(f"{name!r} has more than the limit of {MAX_RANK} dimensions")
+        raise over_limit(file.path, f"{MAX_RANK} dimensions in a tensor")
     if dtype not in _DTYPES:
         message = f"{file.path} holds {name!r} as {dtype!r}, a dtype that ckpt does not read."
         raise UnsupportedError("unsupported", message, "Use a copy of the model in 8 bits or more.", file.path)
@@ -92,13 +93,14 @@ def _tensor(file: SourceFile, name: str, entry: Any, data_start: int) -> Stored:
 
 def plan_safetensors(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str] | None = None) -> FilePlan:
     # transformers 4 rejects metadata that names no format.
-    header: dict[str, object] = {"__metadata__": {**(metadata or {}), "format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     begins, nbytes = {}, 0
     # Wider dtypes first, which aligns every tensor with no padding.
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
         if tensor.dtype.safetensors_name is None or name == "__metadata__":
             message = f"safetensors cannot hold the {tensor.dtype} tensor {name!r}."
-            raise UnsupportedError("unsupported", message, "Pass `--file-format torch`.")
+            fix = UseOption("Pass {} for a folder, or end one file's name in .pt.", "file_format", "torch")
+            raise UnsupportedError("unsupported", message, fix)
         begins[name] = nbytes
         nbytes += tensor.nbytes
     for name, tensor in tensors.items():
@@ -108,7 +110,7 @@ def plan_safetensors(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, s
     text += b" " * (-len(text) % 8)
     if len(text) > MAX_HEADER_BYTES:
         message = f"{len(tensors):,} tensors are too many for one safetensors file."
-        raise UnsupportedError("limit", message, "Pass a smaller `--max-shard-size`.")
+        raise UnsupportedError("limit", message, UseOption("Pass a smaller {}.", "max_shard_size"))
     prefix = len(text).to_bytes(_LENGTH_BYTES, "little") + text
     placements = [Placement(name, tensors[name], len(prefix) + begin) for name, begin in begins.items()]
-    return FilePlan(len(prefix) + nbytes, placements, lambda _: [(0, prefix)])
+    return FilePlan(len(prefix) + nbytes, placements, [Frame(0, prefix)])

@@ -7,14 +7,14 @@ import collections
 import datetime
 import importlib
 import pathlib
-import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
-from ckpttools.formats.tree import MAX_NESTING, Global, Inert, SavedTensor, Size, Storage
+from ckpttools.formats.limits import MAX_NESTING, over_limit
+from ckpttools.formats.numpy_pickle import numpy_value
+from ckpttools.formats.tree import Global, Inert, SavedTensor, Size, Storage
 from ckpttools.storage.records import Record
 from ckpttools.tensors.to_torch import torch_dtype
 
@@ -34,11 +34,16 @@ _SAFE_MAKERS: dict[str, Callable[..., Any]] = {
     **{f"{module}.PurePosixPath": pathlib.PurePosixPath for module in ("pathlib", "pathlib._local")},
     "torch.device": torch.device,
     "torch.torch_version.TorchVersion": torch.torch_version.TorchVersion,
+    "torch.nn.parameter.Parameter": torch.nn.Parameter,
+    "torch.nn.parameter.UninitializedBuffer": torch.nn.parameter.UninitializedBuffer,
+    "torch.nn.parameter.UninitializedParameter": torch.nn.parameter.UninitializedParameter,
+    "torch._utils._rebuild_sparse_csr_tensor": torch._utils._rebuild_sparse_tensor,
     "torch.serialization._get_layout": torch.serialization._get_layout,
     **{
         f"torch._utils.{name}": getattr(torch._utils, name)
         for name in (
             "_rebuild_meta_tensor_no_storage",
+            "_rebuild_nested_tensor",
             "_rebuild_parameter",
             "_rebuild_qtensor",
             "_rebuild_sparse_tensor",
@@ -51,8 +56,8 @@ _SAFE_MAKERS: dict[str, Callable[..., Any]] = {
 _PLAIN_TYPES = {f"builtins.{kind.__name__}": kind for kind in (bool, dict, float, int, list, set, str, tuple)}
 _PLAIN_VALUES = _PLAIN_TYPES | {"collections.OrderedDict": collections.OrderedDict, "builtins.Ellipsis": ...}
 _QUANTISED_DTYPES = {"QInt8": "qint8", "QUInt8": "quint8", "QInt32": "qint32", "QUInt4x2": "quint4x2"}
-_NUMPY_MAKER = re.compile(r"numpy(?:\._?core\.(?:multiarray|numeric))?\.(dtype|scalar|_reconstruct|_frombuffer)")
-_NUMPY_CODE = re.compile(r"[biufcSU][0-9]{1,6}")
+_FROM_TYPE = ("torch._tensor._rebuild_from_type_v2", "torch._tensor._rebuild_from_type")
+_JAGGED = "torch.nested._internal.nested_tensor._rebuild_njt"
 
 
 class Builder:
@@ -63,13 +68,16 @@ class Builder:
             (item if isinstance(item, str) else f"{item.__module__}.{item.__qualname__}"): item for item in allowed
         }
         self._built: dict[int, Any] = {}
+        self._recipes: list[Inert] = []
+        """Recipes made here, kept so that their ids are not used again."""
 
     def build(self, value: Any, depth: int = 0) -> Any:
         if value is None or isinstance(value, str | int | float | bytes | bytearray | complex):
             return value
         if id(value) not in self._built:
             if depth > MAX_NESTING:
-                raise ValueError(f"it is nested deeper than the limit of {MAX_NESTING} levels")
+                path = next((record.file.path for record in self._storages), None)
+                raise over_limit(path, f"{MAX_NESTING} levels of nesting")
             self._built[id(value)] = self._make(value, depth + 1)
         return self._built[id(value)]
 
@@ -111,9 +119,29 @@ class Builder:
             if str(saved.subclass) not in self._allowed:
                 return Inert(saved.subclass, (tensor,), state=attributes)
             tensor = tensor.as_subclass(self._constant(saved.subclass))
-        for part in attributes if isinstance(attributes, tuple) else (attributes,):
-            vars(tensor).update(part or {})
-        return tensor
+        return _with_attributes(tensor, attributes)
+
+    def _marked_tensor(self, name: str, recipe: Inert, depth: int) -> Any:
+        """Build a tensor that is no plain array and has a class or attributes of its own. Otherwise return None."""
+        if name == "torch._utils._rebuild_parameter_with_state":
+            data, requires_grad, _, attributes = self.build(recipe.args, depth)
+            is_built = isinstance(data, torch.Tensor)
+            return _with_attributes(torch.nn.Parameter(data, requires_grad), attributes) if is_built else None
+        if name not in _FROM_TYPE:
+            return None
+        rebuild, subclass, args, attributes = recipe.args
+        if str(rebuild) == _JAGGED:
+            parts = self.build(args, depth)[0]
+            layout = (parts["values"], parts["offsets"], parts["lengths"], parts["_ragged_idx"])
+            return torch.nested.nested_tensor_from_jagged(*layout)
+        if str(subclass) in self._allowed and str(rebuild) == "torch._utils._rebuild_wrapper_subclass":
+            from_type: Any = torch._tensor._rebuild_from_type_v2
+            return from_type(torch._utils._rebuild_wrapper_subclass, *self.build(recipe.args, depth)[1:])
+        if str(subclass) == "torch.Tensor" and isinstance(rebuild, Global) and str(rebuild) in _SAFE_MAKERS:
+            self._recipes.append(Inert(rebuild, args))
+            if isinstance(tensor := self.build(self._recipes[-1], depth), torch.Tensor):
+                return _with_attributes(tensor, self.build(attributes, depth))
+        return None
 
     def _typed_storage(self, saved: Storage) -> Any:
         quantised = _QUANTISED_DTYPES.get(saved.saved_class.name.removesuffix("Storage"))
@@ -130,7 +158,7 @@ class Builder:
 
     def _object(self, recipe: Inert, depth: int) -> Any:
         name = str(recipe.maker) if isinstance(recipe.maker, Global) else ""
-        if (numpy := _NUMPY_MAKER.fullmatch(name)) and (made := _numpy_value(numpy[1], recipe)) is not None:
+        if (made := numpy_value(recipe)) is not None or (made := self._marked_tensor(name, recipe, depth)) is not None:
             return made
         args, kwargs = (tuple(self.build(arg, depth) for arg in recipe.args), self.build(recipe.kwargs, depth))
         is_plain = not any(isinstance(arg, Inert | Global | range) for arg in args)
@@ -153,6 +181,12 @@ class Builder:
         return made
 
 
+def _with_attributes(tensor: torch.Tensor, attributes: Any) -> torch.Tensor:
+    for part in attributes if isinstance(attributes, tuple) else (attributes,):
+        vars(tensor).update(part or {})
+    return tensor
+
+
 def _import(name: Global) -> Any:
     found: Any = importlib.import_module(name.module)
     for part in name.name.split("."):
@@ -169,33 +203,3 @@ def _set_state(target: Any, state: Any) -> None:
         vars(target).update(attributes)
     for name, value in (slots or {}).items():
         setattr(target, name, value)
-
-
-def _numpy_dtype(recipe: Any) -> np.dtype[Any] | None:
-    """Plain numbers and strings only. numpy's own `__setstate__` trusts its input, and is not called."""
-    if not (isinstance(recipe, Inert) and str(recipe.maker) == "numpy.dtype" and recipe.args):
-        return None
-    code, order = recipe.args[0], recipe.state[1] if isinstance(recipe.state, tuple) and recipe.state[1:] else "="
-    is_plain = isinstance(code, str) and _NUMPY_CODE.fullmatch(code) and order in ("<", ">", "|", "=")
-    return np.dtype(order + code) if is_plain else None
-
-
-def _numpy_value(maker: str, recipe: Inert) -> Any:
-    order: Any
-    if maker == "dtype":
-        return _numpy_dtype(recipe)
-    if maker == "scalar":
-        dtype, data, shape, order = *recipe.args, (), "C"
-    elif maker == "_frombuffer":
-        data, dtype, shape, order = recipe.args[:4]
-        if order not in ("C", "F"):
-            return None
-    elif str(recipe.args[0]) == "numpy.ndarray":
-        _, shape, dtype, is_fortran, data = recipe.state
-        order = "F" if is_fortran else "C"
-    else:
-        return None
-    if (plain := _numpy_dtype(dtype)) is None or not isinstance(data, bytes | bytearray):
-        return None
-    array = np.frombuffer(bytearray(data), plain).reshape(shape, order=order)
-    return array[()] if maker == "scalar" else array

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ckpttools.errors import CkptError, UnsupportedError, damaged
+from ckpttools.formats.limits import MAX_PICKLE_BYTES, over_limit
 from ckpttools.formats.torch_pickle import TorchUnpickler
-from ckpttools.formats.tree import Storage
-from ckpttools.formats.unpickle import MAX_PICKLE_BYTES, PickleCutError, PickleError
-from ckpttools.formats.zip_read import read_directory
+from ckpttools.formats.tree import InlineRecord, Storage
+from ckpttools.formats.unpickle import PickleCutError, PickleError
+from ckpttools.formats.zip_directory import Directory, read_directory
+from ckpttools.formats.zip_read import records_in
 from ckpttools.storage.records import Record
 from ckpttools.storage.source import SourceFile
 from ckpttools.wording import format_size
@@ -29,20 +30,31 @@ class TorchFile:
     """Those of the storages, and any others."""
     saved_as: str | None = None
     """The stem of the file's name when it was saved, or `archive`; legacy files do not say."""
+    directory: Directory | None = None
+
+    @property
+    def stored(self) -> list[Storage]:
+        """The storages that lie outside the pickle."""
+        return [storage for storage in self.storages if not isinstance(storage.record, InlineRecord)]
 
     @property
     def has_crcs(self) -> bool:
         # One CRC in four billion is 0 by chance, which reads as none.
-        records = [storage.record for storage in self.storages if storage.nbytes]
+        records = [storage.record for storage in self.stored if storage.nbytes]
         return not records or any(record.crc is not None for record in records)
 
 
 def read_zip(file: SourceFile) -> TorchFile:
-    return read_zip_records(file, read_directory(file))
+    return file.parsed(_parse_zip, lambda saved: len(saved.records))
 
 
-def read_zip_records(file: SourceFile, records: Mapping[str, Record]) -> TorchFile:
-    pickles = [name for name in records if name.partition("/")[2] == "data.pkl"]
+def _parse_zip(file: SourceFile) -> TorchFile:
+    return read_listed(read_directory(file))
+
+
+def read_listed(directory: Directory) -> TorchFile:
+    file, records = directory.file, records_in(directory)
+    pickles = [name for name in records if name.endswith("/data.pkl") and name.count("/") == 1]
     if len(pickles) != 1:
         message = f"{file.path} is a zip archive, but not one that torch.save wrote."
         raise UnsupportedError("unknown_format", message, "If a checkpoint is inside, unzip it first.", file.path)
@@ -61,18 +73,20 @@ def read_zip_records(file: SourceFile, records: Mapping[str, Record]) -> TorchFi
         return record
 
     if records[pickles[0]].nbytes > MAX_PICKLE_BYTES:
-        raise _pickle_too_large(file)
-    unpickler = TorchUnpickler(find_record)
+        raise pickle_too_large(file)
+    unpickler = TorchUnpickler(find_record, file)
     try:
         tree, _ = unpickler.load(bytes(records[pickles[0]].read_verified()))
     except PickleError as error:
         raise damaged(file.path, f"holds a pickle that cannot be read ({error})") from error
-    return TorchFile(file, tree, list(unpickler.storages.values()), list(records.values()), top)
+    return TorchFile(
+        file, tree, [*unpickler.storages.values(), *unpickler.inline_storages], list(records.values()), top, directory
+    )
 
 
 def read_legacy(file: SourceFile) -> TorchFile:
     saved = read_legacy_layout(file)
-    for storage in saved.storages:
+    for storage in saved.stored:
         file.require_range(storage.record.offset, storage.nbytes)
         count = file.read(storage.record.offset - _COUNT_BYTES, _COUNT_BYTES)
         if int.from_bytes(count, "little") != storage.numel:
@@ -88,17 +102,17 @@ def read_legacy_layout(file: SourceFile) -> TorchFile:
         try:
             return _parse_legacy(file, file.head(nbytes))
         except PickleCutError as error:
-            if nbytes >= file.size:
+            if error.needed > file.size:
                 raise damaged(file.path, "is truncated: it ends before its first tensor", "truncated") from error
-            if nbytes >= MAX_PICKLE_BYTES:
-                raise _pickle_too_large(file) from error
-            nbytes *= 4
+            if error.needed > MAX_PICKLE_BYTES:
+                raise pickle_too_large(file) from error
+            nbytes = max(4 * nbytes, error.needed + (1 << 18))
         except PickleError as error:
             raise damaged(file.path, f"holds a pickle that cannot be read ({error})") from error
 
 
 def _parse_legacy(file: SourceFile, head: bytes) -> TorchFile:
-    unpickler = TorchUnpickler(lambda key, nbytes: Record(file, key, 0, nbytes))
+    unpickler = TorchUnpickler(lambda key, nbytes: Record(file, key, 0, nbytes), file)
     values, position = [], 0
     for _ in range(5):
         value, position = unpickler.load(head, position)
@@ -113,7 +127,7 @@ def _parse_legacy(file: SourceFile, head: bytes) -> TorchFile:
     for storage in storages:
         storage.record.offset = position + _COUNT_BYTES
         position = storage.record.offset + storage.nbytes
-    return TorchFile(file, tree, storages, [storage.record for storage in storages])
+    return TorchFile(file, tree, storages + unpickler.inline_storages, [storage.record for storage in storages])
 
 
 def _big_endian(file: SourceFile) -> CkptError:
@@ -121,6 +135,5 @@ def _big_endian(file: SourceFile) -> CkptError:
     return UnsupportedError("unsupported", message, "Load and save it with torch on a little-endian one.", file.path)
 
 
-def _pickle_too_large(file: SourceFile) -> CkptError:
-    message = f"{file.path} holds more than the limit of {format_size(MAX_PICKLE_BYTES)} outside its tensors."
-    return UnsupportedError("limit", message, "Load it with torch and save the tensors alone.", file.path)
+def pickle_too_large(file: SourceFile) -> CkptError:
+    return over_limit(file.path, f"{format_size(MAX_PICKLE_BYTES)} outside its tensors")

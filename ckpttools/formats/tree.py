@@ -5,14 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from zlib_ng.zlib_ng import crc32
+
 from ckpttools.storage.records import Record
+from ckpttools.storage.source import SourceFile
 from ckpttools.tensors.dtypes import DType
 from ckpttools.tensors.lazy import Shape, Stored
 from ckpttools.tensors.strided import Strided
-
-MAX_NESTING = 100
-MAX_RANK = 32
-MAX_TENSORS = 1_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,14 +49,29 @@ class Size(tuple[int, ...]):
     __slots__ = ()
 
 
+class InlineRecord(Record):
+    """Bytes that came out of the pickle itself, and so are in memory already."""
+
+    __slots__ = ("_data",)
+
+    def __init__(self, file: SourceFile, name: str, data: bytes) -> None:
+        super().__init__(file, name, 0, len(data), crc32(data))
+        self._data = memoryview(data)
+
+    def read_into(self, start: int, out: memoryview) -> None:
+        out[:] = self._data[start : start + len(out)]
+
+
 class Storage(Stored):
     """One of a file's flat buffers. An untyped one counts bytes, and its tensors say what they hold."""
 
-    __slots__ = ("device", "saved_class")
+    __slots__ = ("device", "is_cpu_copy", "saved_class")
 
     def __init__(self, record: Record, dtype: DType, device: str, saved_class: Global) -> None:
         super().__init__(record, dtype, (record.nbytes // dtype.itemsize,))
         self.device = device
+        self.is_cpu_copy = False
+        """Whether the file holds it as a CPU storage, which a further call moves to `device`."""
         self.saved_class = saved_class
 
 
@@ -75,6 +89,15 @@ class SavedTensor(Strided):
         self.subclass: Global | None = None
         self.attributes: Any = None
 
+    def view(self) -> SavedTensor:
+        """Return a plain tensor over the same elements."""
+        return SavedTensor(self.storage, self.dtype, self.offset, self.shape, self.strides)
+
+    def become(self, other: SavedTensor) -> None:
+        """Take the elements of `other`. Only the unpickler may do this, while nothing has read the tensor."""
+        super().__init__(other.base, other.offset, other.shape, other.strides)
+        self.storage = other.storage
+
     @property
     def identity(self) -> tuple[object, ...]:
         """Equal for tied weights, even for empty placeholders, whose link `torch.load` loses."""
@@ -84,6 +107,12 @@ class SavedTensor(Strided):
 def attributes_of(value: object) -> dict[str, Any]:
     """The attributes of an inert object; empty for anything else."""
     return value.state if isinstance(value, Inert) and isinstance(value.state, dict) else {}
+
+
+def listed_buffers(tree: object) -> list[str]:
+    """Return the names within `module` that a DeepSpeed model file calls buffers."""
+    names = mapping_of(tree).get("buffer_names")
+    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
 
 
 def mapping_of(value: object) -> dict[Any, Any]:

@@ -11,16 +11,28 @@ import struct
 from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
-from ckpttools.formats.tree import MAX_NESTING, Global, Inert
+from ckpttools.formats.limits import MAX_NESTING
+from ckpttools.formats.limits import MAX_PICKLE_BYTES as MAX_PICKLE_BYTES
+from ckpttools.formats.tree import Global, Inert
 
-MAX_PICKLE_BYTES = 256 << 20
 _MAX_KEY_PARTS = 10_000
-_MAX_INT_BYTES = 4096
+# Python refuses to print an integer of more than 4,300 digits.
+_MAX_INT_BYTES = 1700
 
-Call = Callable[[Any, tuple[Any, ...]], Any]
-Persistent = Callable[[Any], Any]
+
+class Meaning(Protocol):
+    """What the parts of a pickle that would run code give instead."""
+
+    def call(self, maker: Any, args: tuple[Any, ...]) -> Any: ...
+
+    def new(self, maker: Global | Inert, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+    def persistent(self, identifier: Any) -> Any: ...
+
+    def set_state(self, target: Any, state: Any) -> None:
+        """Give a state to an object that `call` or `new` made, and that is neither inert nor a dict."""
 
 
 class PickleError(Exception):
@@ -30,14 +42,24 @@ class PickleError(Exception):
 class PickleCutError(PickleError):
     """The bytes end before the pickle does."""
 
+    def __init__(self, needed: int) -> None:
+        super().__init__("it ends too early")
+        self.needed = needed
+        """The least number of bytes with which reading could go on."""
 
-def unpickle(data: bytes, start: int, call: Call, persistent: Persistent) -> tuple[Any, int]:
-    """The value of the pickle at `start`, and the position after it."""
-    machine = _Machine(data, start, call, persistent)
-    try:
-        return machine.run(), machine.position
-    except (IndexError, KeyError, TypeError, ValueError, OverflowError, struct.error) as error:
-        raise PickleError(f"near byte {machine.position:,}: {error}") from error
+
+class PickleLimitError(Exception):
+    """The pickle exceeds the limit that the message names."""
+
+
+class PickleFeatureError(Exception):
+    """The pickle is sound, but holds what the message names."""
+
+
+def unpickle(data: bytes, start: int, meaning: Meaning) -> tuple[Any, int]:
+    """Return the value of the pickle at `start`, and the position after it."""
+    machine = Machine(meaning)
+    return machine.run(data, start), machine.position
 
 
 _FIXED_NUMBERS = {
@@ -45,6 +67,7 @@ _FIXED_NUMBERS = {
     ord("J"): struct.Struct("<i"),  # BININT
     ord("G"): struct.Struct(">d"),  # BINFLOAT
 }
+_OPERAND_BYTES = {0x72: 4, 0x6A: 4, 0x58: 4, 0x68: 1, 0x4B: 1, 0x71: 1} | {c: s.size for c, s in _FIXED_NUMBERS.items()}
 _UINT32 = struct.Struct("<I")
 _CONSTANTS = {ord("N"): None, 0x88: True, 0x89: False, ord(")"): ()}
 _CONTAINERS: dict[int, Callable[[], Any]] = {ord("}"): dict, ord("]"): list, 0x8F: set}
@@ -62,9 +85,13 @@ def _python2_text(raw: bytes) -> str | bytes:
 
 
 def _integer(raw: bytes) -> int:
-    if len(raw) > _MAX_INT_BYTES:
-        raise ValueError("an integer is too long")
-    return int.from_bytes(raw, "little", signed=True)
+    return int.from_bytes(_short(raw), "little", signed=True)
+
+
+def _short(digits: bytes) -> bytes:
+    if len(digits) > _MAX_INT_BYTES:
+        raise PickleLimitError(f"{_MAX_INT_BYTES:,} bytes in an integer")
+    return digits
 
 
 # Opcode: the width of the length that follows it, and what the bytes after that become.
@@ -83,27 +110,44 @@ _COUNTED: dict[int, tuple[int, Callable[[bytes], Any]]] = {
 }
 # Opcode: what the rest of its line becomes.
 _LINES: dict[int, Callable[[bytes], Any]] = {
-    ord("I"): lambda line: line == b"01" if line in (b"00", b"01") else int(line[:_MAX_INT_BYTES]),
-    ord("L"): lambda line: int(line[:_MAX_INT_BYTES].removesuffix(b"L")),
+    ord("I"): lambda line: line == b"01" if line in (b"00", b"01") else int(_short(line)),
+    ord("L"): lambda line: int(_short(line).removesuffix(b"L")),
     ord("F"): float,
     ord("V"): lambda line: line.decode("raw-unicode-escape"),
 }
 
 
-class _Machine:
-    def __init__(self, data: bytes, start: int, call: Call, persistent: Persistent) -> None:
-        self.position = start
-        self._data = data
-        self._call = call
-        self._persistent = persistent
-        self._stack: list[Any] = []
-        self._marks: list[int] = []
-        self._memo: dict[int, Any] = {}
+class Machine:
+    """Runs one pickle. After a `PickleCutError`, `run` may be called again with the bytes from `position` on."""
 
-    def run(self) -> Any:
+    def __init__(self, meaning: Meaning, memo: dict[int, Any] | None = None) -> None:
+        self.position = 0
+        self.data = b""
+        self.stack: list[Any] = []
+        self.memo = {} if memo is None else memo
+        self.memo_length = 0
+        """The index that the next MEMOIZE takes."""
+        self._meaning = meaning
+        self._marks: list[int] = []
+
+    def run(self, data: bytes, start: int = 0) -> Any:
+        self.data, self.position = data, start
+        try:
+            return self._run()
+        except (IndexError, KeyError, TypeError, ValueError, OverflowError, struct.error) as error:
+            raise PickleError(f"near byte {self.place():,}: {error}") from error
+
+    def place(self) -> int:
+        """Return the position as an error should give it."""
+        return self.position
+
+    def after_build(self) -> None:
+        """Called when the object on top of the stack has its state. A subclass may read ahead here."""
+
+    def _run(self) -> Any:
         """The opcodes that make up a tensor are handled here, inline: a large file has millions of them."""
-        data, stack, memo, marks = self._data, self._stack, self._memo, self._marks
-        push, pop, uint32 = stack.append, stack.pop, _UINT32.unpack_from
+        data, stack, memo, marks = self.data, self.stack, self.memo, self._marks
+        push, pop, uint32, call = stack.append, stack.pop, _UINT32.unpack_from, self._meaning.call
         at, safe_end = self.position, len(data) - 9
         try:
             while True:
@@ -120,13 +164,21 @@ class _Machine:
                 elif code == 0x4B:  # BININT1
                     push(data[at])
                     at += 1
+                elif code == 0x52:  # REDUCE
+                    args = pop()
+                    stack[-1] = call(stack[-1], args if type(args) is tuple else _arguments(args))
                 elif code == 0x28:  # MARK
                     marks.append(len(stack))
                 elif code == 0x74:  # TUPLE
                     push(tuple(self._since_mark()))
-                elif code == 0x52:  # REDUCE
-                    args = pop()
-                    stack[-1] = self._call(stack[-1], _arguments(args))
+                elif code == 0x58 and (end := at + 4 + uint32(data, at)[0]) <= safe_end:  # BINUNICODE
+                    push(data[at + 4 : end].decode("utf-8", "surrogatepass"))
+                    at = end
+                elif code == 0x85:  # TUPLE1
+                    stack[-1] = (stack[-1],)
+                elif code == 0x86:  # TUPLE2
+                    second = pop()
+                    stack[-1] = (stack[-1], second)
                 elif code == 0x71:  # BINPUT
                     memo[data[at]] = stack[-1]
                     at += 1
@@ -139,29 +191,26 @@ class _Machine:
                     number = _FIXED_NUMBERS[code]
                     push(number.unpack_from(data, at)[0])
                     at += number.size
-                elif code == 0x85:  # TUPLE1
-                    stack[-1] = (stack[-1],)
-                elif code == 0x86:  # TUPLE2
-                    second = pop()
-                    stack[-1] = (stack[-1], second)
                 elif code == 0x51:  # BINPERSID
-                    stack[-1] = self._persistent(stack[-1])
+                    stack[-1] = self._meaning.persistent(stack[-1])
+                elif code == 0x94:  # MEMOIZE
+                    memo[self.memo_length] = stack[-1]
+                    self.memo_length += 1
                 elif code == 0x2E:  # STOP
                     return pop()
                 else:
-                    self.position = at
+                    self.position, at = at, at - 1
                     self._step(code)
                     at = self.position
         finally:
             self.position = at
 
     def _require_operand(self, at: int) -> None:
-        widths = {0x72: 4, 0x6A: 4, 0x68: 1, 0x4B: 1, 0x71: 1} | {c: s.size for c, s in _FIXED_NUMBERS.items()}
-        if at >= len(self._data) or at + widths.get(self._data[at], 0) >= len(self._data):
-            raise PickleCutError("it ends too early")
+        if at >= len(self.data) or at + _OPERAND_BYTES.get(self.data[at], 0) >= len(self.data):
+            raise PickleCutError(len(self.data) + 1)
 
     def _step(self, code: int) -> None:
-        stack = self._stack
+        stack = self.stack
         if code in _COUNTED:
             width, convert = _COUNTED[code]
             stack.append(convert(self._take(int.from_bytes(self._take(width), "little"))))
@@ -169,8 +218,6 @@ class _Machine:
             stack.append(_CONTAINERS[code]())
         elif code in _LINES:
             stack.append(_LINES[code](self._line()))
-        elif code == 0x94:  # MEMOIZE
-            self._memo[len(self._memo)] = stack[-1]
         elif code in b"su":  # SETITEM, SETITEMS
             items = self._top(2) if code == ord("s") else self._since_mark()
             _set_items(stack[-1], items)
@@ -186,15 +233,16 @@ class _Machine:
         elif code in (0x81, 0x92):  # NEWOBJ, NEWOBJ_EX
             kwargs = _of_type(stack.pop(), dict) if code == 0x92 else {}
             maker, args = self._top(2)
-            stack.append(Inert(_of_type(maker, (Global, Inert)), _arguments(args), kwargs, via_new=True))
+            stack.append(self._meaning.new(_of_type(maker, (Global, Inert)), _arguments(args), kwargs))
         elif code == ord("b"):  # BUILD
             state = stack.pop()
-            _set_state(stack[-1], state)
+            (_set_state if isinstance(stack[-1], Inert | dict) else self._meaning.set_state)(stack[-1], state)
+            self.after_build()
         else:
             self._rare_step(code)
 
     def _rare_step(self, code: int) -> None:
-        stack = self._stack
+        stack = self.stack
         if code == 0x80:  # PROTO
             if self._take(1)[0] > 5:
                 raise ValueError("its protocol is unknown")
@@ -212,37 +260,40 @@ class _Machine:
             stack.append({})
             _set_items(stack[-1], items)
         elif code == ord("p"):  # PUT
-            self._memo[int(self._line()[:20])] = stack[-1]
+            self.memo[int(self._line()[:20])] = stack[-1]
         elif code == ord("g"):  # GET
-            stack.append(self._memo[int(self._line()[:20])])
+            stack.append(self.memo[int(self._line()[:20])])
         elif code == ord("0"):  # POP
             stack.pop()
         elif code == ord("1"):  # POP_MARK
             self._since_mark()
         elif code == ord("2"):  # DUP
             stack.append(stack[-1])
+        elif code == ord("o"):  # OBJ: an instance of one of Python 2's old classes.
+            maker, *args = self._since_mark()
+            stack.append(self._meaning.new(_of_type(maker, (Global, Inert)), tuple(args), {}))
         else:
-            raise ValueError(f"opcode {code:#04x} is not supported")
+            raise ValueError(f"opcode {code:#04x} is not one that torch.save writes")
 
     def _take(self, nbytes: int) -> bytes:
         start, self.position = self.position, self.position + nbytes
-        if self.position > len(self._data):
-            raise PickleCutError("it ends too early")
-        return self._data[start : self.position]
+        if self.position > len(self.data):
+            raise PickleCutError(self.position)
+        return self.data[start : self.position]
 
     def _line(self) -> bytes:
-        end = self._data.find(b"\n", self.position)
+        end = self.data.find(b"\n", self.position)
         if end < 0:
-            raise PickleCutError("it ends too early")
+            raise PickleCutError(len(self.data) + 1)
         return self._take(end + 1 - self.position)[:-1]
 
     def _top(self, count: int) -> list[Any]:
-        return [self._stack.pop() for _ in range(count)][::-1]
+        return [self.stack.pop() for _ in range(count)][::-1]
 
     def _since_mark(self) -> list[Any]:
         mark = self._marks.pop()
-        items = self._stack[mark:]
-        del self._stack[mark:]
+        items = self.stack[mark:]
+        del self.stack[mark:]
         return items
 
 
@@ -273,13 +324,14 @@ def safe_key(key: Any) -> Any:
             level = [inner for part in level if isinstance(part, tuple) for inner in part]
             if not level:
                 return key
-        raise ValueError("a key is nested too deeply")
+        raise PickleLimitError(f"{MAX_NESTING} levels or {_MAX_KEY_PARTS:,} parts in one key")
     return key
 
 
 def _set_items(target: Any, items: list[Any]) -> None:
     mapping = _of_type(target.dict_items if isinstance(target, Inert) else target, dict)
-    mapping.update(zip(map(safe_key, items[::2]), items[1::2], strict=True))
+    keys = [key if type(key) is str else safe_key(key) for key in items[::2]]
+    mapping.update(zip(keys, items[1::2], strict=True))
 
 
 def _set_state(target: Any, state: Any) -> None:

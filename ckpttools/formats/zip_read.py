@@ -2,33 +2,31 @@
 
 from __future__ import annotations
 
-import struct
 import tempfile
 import threading
 import weakref
-import zipfile
 from pathlib import Path
 
 from zlib_ng import zlib_ng
 
-from ckpttools.errors import OutputError, UnsupportedError, damaged
+from ckpttools.errors import OutputError, damaged
+from ckpttools.formats.zip_directory import DEFLATED, LOCAL_HEADER, STORED, Directory, Entry
+from ckpttools.formats.zip_directory import LOCAL_SIGNATURE as LOCAL_SIGNATURE
 from ckpttools.storage.records import Record
 from ckpttools.storage.source import SourceFile
 
-LOCAL_SIGNATURE = b"PK\x03\x04"
-LOCAL_HEADER = struct.Struct("<4sHHHHHIIIHH")
 _INFLATE_STEP_BYTES = 1 << 20
 
 
 class ZipRecord(Record):
     """`offset` is that of its header, which is read only when needed: most records of a shard never are."""
 
-    __slots__ = ("_data_offset",)
+    __slots__ = ("__weakref__", "_data_offset")
 
-    def __init__(self, file: SourceFile, entry: zipfile.ZipInfo) -> None:
+    def __init__(self, file: SourceFile, name: str, offset: int, nbytes: int, crc: int, data_offset: int = 0) -> None:
         # torch writes a CRC of 0 when told to compute none.
-        super().__init__(file, entry.filename, entry.header_offset, entry.file_size, entry.CRC or None)
-        self._data_offset = 0
+        super().__init__(file, name, offset, nbytes, crc or None)
+        self._data_offset = data_offset
 
     def data_offset(self) -> int:
         if not self._data_offset:
@@ -48,9 +46,9 @@ class _DeflatedRecord(ZipRecord):
 
     __slots__ = ("_compressed_bytes", "_scratch", "_unpacked_at")
 
-    def __init__(self, file: SourceFile, entry: zipfile.ZipInfo, scratch: _Scratch) -> None:
-        super().__init__(file, entry)
-        self._compressed_bytes = entry.compress_size
+    def __init__(self, file: SourceFile, entry: Entry, scratch: _Scratch) -> None:
+        super().__init__(file, entry.name, entry.offset, entry.nbytes, entry.crc)
+        self._compressed_bytes = entry.packed_bytes
         self._scratch = scratch
         self._unpacked_at: int | None = None
 
@@ -91,24 +89,22 @@ class _Scratch:
         weakref.finalize(self, self.file.close)
 
 
-def read_directory(file: SourceFile) -> dict[str, ZipRecord]:
-    try:
-        with zipfile.ZipFile(file.stream()) as archive:
-            entries = [entry for entry in archive.infolist() if not entry.filename.endswith("/")]
-    except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError, OverflowError, struct.error) as error:
-        problem = "has no readable zip directory at its end: it is truncated, or its end was overwritten"
-        raise damaged(file.path, problem, "truncated") from error
-    scratch = _Scratch() if any(entry.compress_type == zipfile.ZIP_DEFLATED for entry in entries) else None
+def records_in(directory: Directory) -> dict[str, ZipRecord]:
+    file, entries = directory.file, directory.entries
+    scratch = _Scratch() if any(entry.method == DEFLATED for entry in entries) else None
     records: dict[str, ZipRecord] = {}
     for entry in entries:
-        file.require_range(entry.header_offset, LOCAL_HEADER.size + entry.compress_size, f"record {entry.filename}")
-        if entry.filename in records:
-            raise damaged(file.path, f"holds two records named {entry.filename}")
-        if entry.compress_type == zipfile.ZIP_STORED and entry.compress_size == entry.file_size:
-            records[entry.filename] = ZipRecord(file, entry)
-        elif entry.compress_type == zipfile.ZIP_DEFLATED and scratch is not None:
-            records[entry.filename] = _DeflatedRecord(file, entry, scratch)
+        name = entry.name
+        if name.endswith("/"):
+            continue
+        if not 0 <= entry.offset <= file.size - LOCAL_HEADER.size - entry.packed_bytes:
+            file.require_range(entry.offset, LOCAL_HEADER.size + entry.packed_bytes, f"record {name}")
+        if name in records:
+            raise damaged(file.path, f"holds two records named {name}")
+        if entry.method == STORED and entry.packed_bytes == entry.nbytes:
+            records[name] = ZipRecord(file, name, entry.offset, entry.nbytes, entry.crc)
+        elif entry.method == DEFLATED and scratch is not None:
+            records[name] = _DeflatedRecord(file, entry, scratch)
         else:
-            message = f"{file.path} stores record {entry.filename} in a way that torch cannot read either."
-            raise UnsupportedError("unsupported", message, "Use the file as it was saved.", file.path)
+            raise damaged(file.path, f"stores record {name} in a way that torch neither writes nor reads")
     return records

@@ -1,4 +1,4 @@
-"""Checking a torch zip's directory, and finding the records without it by walking forward from the start.
+"""Finding the records of a torch zip that has lost its directory, by walking forward from the start.
 
 torch's local headers hold no sizes. The pickle comes first and gives every storage's size, and a descriptor after
 each record gives its CRC.
@@ -7,22 +7,20 @@ each record gives its CRC.
 from __future__ import annotations
 
 import struct
-import zipfile
 from dataclasses import dataclass, field
 
 from ckpttools.errors import DamagedError
+from ckpttools.formats.limits import MAX_PICKLE_BYTES
 from ckpttools.formats.torch_pickle import TorchUnpickler
-from ckpttools.formats.torch_read import TorchFile
-from ckpttools.formats.unpickle import MAX_PICKLE_BYTES, PickleCutError, PickleError
-from ckpttools.formats.zip_read import LOCAL_HEADER, LOCAL_SIGNATURE
+from ckpttools.formats.torch_read import TorchFile, pickle_too_large
+from ckpttools.formats.unpickle import PickleCutError, PickleError
+from ckpttools.formats.zip_directory import LOCAL_HEADER, LOCAL_SIGNATURE
 from ckpttools.storage.records import Record
 from ckpttools.storage.source import SourceFile
 
 _DESCRIPTOR = struct.Struct("<4sII")
 _DESCRIPTOR_SIGNATURE = b"PK\x07\x08"
 _SIZES_FOLLOW = 0x8
-_UTF8_NAME = 0x800
-_DOS_FOLDER = 0x10
 _SEARCH_BYTES = 1 << 20
 
 
@@ -40,42 +38,6 @@ class WalkedZip:
     """A storage that the file cuts short has no CRC."""
     absent: set[Record] = field(default_factory=set)
     """No sound header and descriptor were found for these."""
-
-
-def is_directory_sound(file: SourceFile, end: int) -> bool:
-    """Whether the directory, which stops at `end`, agrees with itself and with the local headers.
-
-    No CRC covers it, and torch refuses flaws in it that do not hinder `zipfile`.
-    """
-    with zipfile.ZipFile(file.stream()) as archive:
-        entries, start = archive.infolist(), archive.start_dir
-    top = entries[0].filename.partition("/")[0]
-    for entry in entries:
-        signature, _, flags, method, *_, name_length, _ = LOCAL_HEADER.unpack(
-            file.read(entry.header_offset, LOCAL_HEADER.size)
-        )
-        name = file.read(entry.header_offset + LOCAL_HEADER.size, name_length)
-        is_same = (signature, flags, method) == (LOCAL_SIGNATURE, entry.flag_bits, entry.compress_type)
-        is_file = entry.filename.endswith("/") or not entry.external_attr & _DOS_FOLDER
-        is_named = name == entry.orig_filename.encode("utf-8" if flags & _UTF8_NAME else "cp437")
-        if not (is_same and is_file and is_named and entry.filename.startswith(f"{top}/")) or entry.volume:
-            return False
-    has_version = {f"{top}/version", f"{top}/.data/version"} & {entry.filename for entry in entries}
-    listing, nbytes = file.read(start, end - start), 0
-    for _ in entries:  # Each entry has 46 fixed bytes, among them the lengths of its three other parts.
-        nbytes += 46 + sum(struct.unpack_from("<HHH", listing, nbytes + 28))
-    return bool(has_version) and _are_end_records_sound(listing[nbytes:], start, nbytes, len(entries))
-
-
-def _are_end_records_sound(tail: bytearray, start: int, nbytes: int, count: int) -> bool:
-    """`tail` is the classic end record, after the zip64 record and its locator if there are any."""
-    if len(tail) not in (22, 98):
-        return False
-    wanted, has_zip64 = (0, 0, count, count, nbytes, start), len(tail) == 98
-    for got, want in zip(struct.unpack("<4xHHHHII2x", tail[-22:]), wanted, strict=True):
-        if got != want and not (has_zip64 and want and got in (0xFFFF, 0xFFFFFFFF)):
-            return False
-    return not has_zip64 or struct.unpack("<4xQ4xIIQQQQ4xIQI22x", tail) == (44, *wanted, 0, start + nbytes, 1)
 
 
 def walk_zip(file: SourceFile) -> WalkedZip:
@@ -104,20 +66,22 @@ def walk_zip(file: SourceFile) -> WalkedZip:
                 position = record.offset + record.nbytes
             else:
                 absent.add(record)
-    saved = TorchFile(file, tree, storages, [storage.record for storage in storages], top)
+    saved = TorchFile(file, tree, storages + unpickler.inline_storages, [storage.record for storage in storages], top)
     return WalkedZip(saved, absent | set(unplaced.values()))
 
 
 def _read_pickle(file: SourceFile, offset: int, top: str) -> tuple[TorchUnpickler, object, int]:
     nbytes = 1 << 18
     while True:
-        unpickler = TorchUnpickler(lambda key, size: Record(file, f"{top}/data/{key}", 0, size))
+        unpickler = TorchUnpickler(lambda key, size: Record(file, f"{top}/data/{key}", 0, size), file)
         try:
             return unpickler, *unpickler.load(bytes(file.read(offset, min(nbytes, file.size - offset))))
-        except PickleCutError:
-            if offset + nbytes >= file.size or nbytes >= MAX_PICKLE_BYTES:
+        except PickleCutError as error:
+            if offset + error.needed > file.size:
                 raise _hopeless(file, "it ends inside the list of its tensors", "truncated") from None
-            nbytes *= 4
+            if error.needed > MAX_PICKLE_BYTES:
+                raise pickle_too_large(file) from None
+            nbytes = max(4 * nbytes, error.needed + (1 << 18))
         except PickleError:
             raise _hopeless(file, "the list of its tensors is itself damaged") from None
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from ckpttools.formats.scalars import scalar
 from ckpttools.formats.tree import attributes_of, mapping_of
-from ckpttools.layouts.zero.states import scalar
 
 _USUAL_START = 65536.0
 _RECENT_STEPS = 20
@@ -19,16 +19,19 @@ class LossScale:
     scale: float
     floor: float
     quiet_steps: float
-    """Since the scale last changed or a step overflowed."""
+    """The steps since the scale last changed or a step overflowed."""
 
 
 def loss_scale_in(tree: Any) -> LossScale | None:
-    """From the tree of a `scaler.pt`, a ZeRO optimizer file, a stage 0 model file or a Lightning file."""
+    """Find the loss scale in a `scaler.pt`, or in a file of DeepSpeed's, Lightning's or Megatron's."""
     top = mapping_of(tree)
     for state in (top, *(mapping_of(top.get(name)) for name in ("MixedPrecision", "MixedPrecisionPlugin"))):
         if "_growth_tracker" in state and (scale := scalar(state.get("scale"))) is not None:
             return LossScale(scale, 1.0, scalar(state["_growth_tracker"]) or 0)
     optimizer = mapping_of(top.get("optimizer_state_dict") or top.get("optimizer"))
+    scaler = mapping_of(optimizer.get("grad_scaler"))
+    if "hysteresis_tracker" in scaler and (scale := scalar(scaler.get("scale"))) is not None:
+        return LossScale(scale, 1.0, scalar(scaler.get("growth_tracker")) or 0)
     state = attributes_of(optimizer.get("loss_scaler")) or optimizer
     scale, now, overflow = (scalar(state.get(key)) for key in ("cur_scale", "cur_iter", "last_overflow_iter"))
     if not optimizer.get("dynamic_loss_scale") or scale is None or now is None or overflow is None:
@@ -37,7 +40,7 @@ def loss_scale_in(tree: Any) -> LossScale | None:
 
 
 class ScaleHistory:
-    """Feed it a run's checkpoints in order. A start from 2**32 skips many steps, so only settled scales count."""
+    """The loss scale of a run's good saves so far. A start from 2**32 skips many steps, so only settled ones count."""
 
     def __init__(self) -> None:
         self.reference: float | None = None
@@ -52,6 +55,6 @@ class ScaleHistory:
         return saved.quiet_steps < _RECENT_STEPS and saved.scale < (self.reference or 0)
 
     def accept(self, saved: LossScale) -> None:
-        """Call for a good checkpoint."""
+        """Take the scale of a good save as the one to compare with."""
         if saved.quiet_steps >= _SETTLED_STEPS:
             self.reference = min(saved.scale, _USUAL_START)

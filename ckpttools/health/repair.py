@@ -1,171 +1,155 @@
-"""Planning the mended copy of a file, a model folder or a checkpoint."""
+"""Planning the mended copy of a file, a model folder or a save."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
-from ckpttools.errors import CkptError, DamagedError, NotFoundError, StorageError, UsageError, damaged
-from ckpttools.health.dcp_findings import dcp_findings
-from ckpttools.health.folder_findings import TENSOR_SUFFIXES, is_checked
-from ckpttools.health.loss_record import LOSS_RECORD, loss_record
-from ckpttools.health.repair_model import describe_mending, repair_surveyed, repair_weights, surveyed
-from ckpttools.health.repair_zero import repair_tag
+from ckpttools.adapters.from_training import as_saved_beside
+from ckpttools.errors import CkptError, DamagedError, NotFoundError, StorageError, UnsupportedError, UsageError, fix_of
+from ckpttools.fixes import RunCommand, UseOption, steps_of, without_command, worded
+from ckpttools.formats.plan import plan_bytes
+from ckpttools.formats.salvage import RepairPlan
+from ckpttools.health.report import TRAINING_FAULTS, errors_in
 from ckpttools.health.run import examine_run
-from ckpttools.health.salvage import RepairPlan, outcomes, plan_mended
-from ckpttools.health.saves import find_saves
-from ckpttools.health.second_copy import as_saved_beside
-from ckpttools.health.survey import survey_file
-from ckpttools.layouts.checkpoint import Checkpoint
-from ckpttools.layouts.dcp import dcp_folders
-from ckpttools.layouts.model_folder import ADAPTER_FILES, MODEL_FILES, weight_files
-from ckpttools.layouts.zero.files import is_shard_name, is_tag_folder, list_tag
-from ckpttools.layouts.zero.locate import Located, locate_tag, tags_in
-from ckpttools.layouts.zero.read import read_zero
-from ckpttools.layouts.zero.states import read_model_states
-from ckpttools.storage.source import SourceFile, list_folder
-from ckpttools.tensors.dtypes import BY_NAME, FLOAT32, DType
-from ckpttools.tensors.lazy import TensorMap
-from ckpttools.tensors.writer import plan_copy
-from ckpttools.wording import command, listed
+from ckpttools.layouts import (
+    Mending,
+    ReadOptions,
+    Spare,
+    Weights,
+    entry_file,
+    find_weights,
+    mend_other_file,
+    part_folders,
+    single_file_weights,
+    weights_in_file,
+)
+from ckpttools.log import Log
+from ckpttools.models.file_roles import LOSS_RECORD, TENSOR_SUFFIXES
+from ckpttools.models.loss_record import Losses, read_losses
+from ckpttools.runs.companions import companions
+from ckpttools.runs.find import find_saves
+from ckpttools.runs.framework import tags_among
+from ckpttools.runs.frameworks import FRAMEWORKS
+from ckpttools.runs.latest import POINTERS, choose_tag
+from ckpttools.storage.catalog import Folder, Place, folder_of
+from ckpttools.storage.source import SourceFile
+from ckpttools.tensors.dtypes import BY_NAME, FLOAT32
+from ckpttools.wording import listed
 
 
-def plan_file_repair(path: Path, name: str) -> RepairPlan:
-    survey = survey_file(path)
-    plan = RepairPlan()
-    if survey.tensors and not is_shard_name(path.name):
-        repair_surveyed(plan, survey, {})
-    else:
-        describe_mending(survey, plan)
-        plan.files[path.name], plan.tensors = plan_mended(survey, {}), outcomes(survey, {})
-    plan.files = {name: plan.files[path.name]}
+def plan_file_repair(file: SourceFile, name: str, log: Log) -> RepairPlan:
+    """Plan the mended copy of one file, under that name."""
+    if (whole := weights_in_file(file)).layout.is_training_state and not whole.layout.has_whole_files:
+        fix = RunCommand("Repair the folder: {}.", "repair", (whole.folder.path, "--output", "repaired"))
+        raise UsageError(f"{file.path} is one part of a checkpoint, and cannot be mended alone.", fix)
+    weights, plan = single_file_weights(file), RepairPlan()
+    weights.layout.mend(weights, Mending(folder_of(file), plan, log))
+    plan.files = {name: plan.files[file.path.name]}
     return plan
 
 
-def plan_folder_repair(folder: Path, tag: str | None) -> tuple[RepairPlan, str | None]:
-    """The plan, and the path within it of a tag folder whose weights should all be there."""
-    plan, names = RepairPlan(), [path.name for path in list_folder(folder)]
-    tag_folder = folder if is_tag_folder(folder) else _choose_tag(folder, tag, plan)
-    for finding in (f for dcp in dcp_folders(folder) for f in dcp_findings(dcp, quick=False, advance=None)):
-        if finding.code != "non_finite":
-            message = f"{finding.message} An FSDP checkpoint holds no second copy to mend it from."
-            raise DamagedError(
-                "unrecoverable", message, "Restore the file, or use an earlier checkpoint.", finding.file
-            )
-    _refuse_a_run(folder, tag_folder, names)
-    prefix = "" if tag_folder is None or tag_folder == folder else f"{tag_folder.name}/"
-    is_whole = tag_folder is not None and repair_tag(plan, tag_folder, prefix)
-    if prefix:
-        _settle_latest(plan, folder, prefix.removesuffix("/"))
-    for whole_name in MODEL_FILES + ADAPTER_FILES:
-        spare = cache(partial(_weights_from_shards, folder, tag_folder, whole_name in ADAPTER_FILES, plan))
-        repair_weights(plan, folder, whole_name, weight_files(names, [whole_name]), spare)
-    for path in _other_files(folder, tag_folder):
-        name = str(path.relative_to(folder))
-        if name not in plan.small_files:
-            _keep(plan, path, name)
-    if record := loss_record(plan):
-        plan.files.pop(LOSS_RECORD, None)
-        plan.small_files[LOSS_RECORD] = record
-    return plan, prefix if is_whole else None
+def plan_folder_repair(folder: Folder, tag: str | None, log: Log) -> tuple[RepairPlan, list[Weights]]:
+    """Return the plan, and the weights whose copies must read as whole models."""
+    plan, found = RepairPlan(), find_weights(folder)
+    if not found:
+        _refuse_a_run(folder)
+    chosen = _choose_tag(folder, tags_among(found), tag, plan, log)
+    mended = [weights for weights in found if weights is chosen or not weights.layout.has_tags]
+    shards = next((w for w in mended if w.layout.is_training_state and w.is_model), None)
+    whole = []
+    for weights in mended:
+        spare = cache(partial(_spare, chosen or shards, weights.layout.is_adapter, plan, log))
+        whole += [weights] if weights.layout.mend(weights, Mending(folder, plan, log, spare)) else []
+    for weights in (weights for part in part_folders(folder) for weights in find_weights(part)):
+        weights.layout.mend(weights, Mending(folder, plan, log))
+        mended.append(weights)
+    used = {path for weights in mended for path in weights.files}
+    if chosen is not None and chosen.path != folder.path:
+        latest = chosen.layout.pointer_name(chosen)
+        plan.files[latest] = plan_bytes(name := os.fsencode(chosen.path.name))
+        if latest not in folder.file_names or folder.file(latest).head(4096).strip() != name:
+            plan.actions.append(f"Wrote {chosen.path.name} into `{latest}`.")
+        used |= {folder.path / pointer for pointer in POINTERS}  # The other one names a tag that is not copied.
+    used |= {outcome.file for outcome in plan.tensors}
+    for path in companions(folder, used, log):
+        if folder.name_of(path) not in plan.files:
+            mend_other_file(path, Mending(folder, plan, log))
+    if losses := _losses(plan):
+        plan.files[LOSS_RECORD] = plan_bytes((read_losses(folder) | losses).to_bytes())
+    return plan, whole
 
 
-def _choose_tag(folder: Path, tag: str | None, plan: RepairPlan) -> Path | None:
-    """Of several, the one asked for, else the last good one, else the newest."""
-    tags = tags_in(folder)
-    if not tags or tag is not None:
-        return None if tag is None else locate_tag(folder, tag).tag_folder
-    chosen = folder / tags[-1]
-    if len(tags) > 1:
-        good = examine_run(folder).last_good
-        chosen = good.tag_folder if good and good.tag_folder and good.tag_folder.parent == folder else chosen
-        others = listed(other for other in reversed(tags) if other != chosen.name)
-        which = "the last good tag" if good else "the newest tag"
-        plan.actions.append(f"Copied {chosen.name} alone, {which}. `--tag` chooses another: {others}.")
+def require_readable(original: Weights, source: Folder, copy: Folder) -> None:
+    """Raise unless the copy of the weights reads. Shards that cannot be mended must not pass for mended."""
+    path = copy.path / original.path.relative_to(source.path)
+    try:
+        for weights in (w for w in original.layout.find(copy) if w.path == path):
+            weights.read(ReadOptions(), Log())
+    except UnsupportedError:
+        return
+    except CkptError as error:
+        message = error.message.replace(str(path), str(original.path))
+        beside = entry_file(source.file_names)
+        rescue = original.layout.rescue(original, original.path / error.path.name, source) if error.path else ()
+        other_way = f"{source.path / beside} is a copy of the weights." if beside else without_command(rescue, "repair")
+        fix = (*fix_of(error), *steps_of(other_way))
+        message = f"{message} The shards cannot be mended from each other."
+        raise DamagedError("unrecoverable", message, fix, original.path) from error
+
+
+def unmended(copy: Place, target: Path) -> list[str]:
+    """Return what doctor still finds in the copy's structure. A diverged loss is not damage."""
+    report = examine_run(copy, Log(), quick=True)
+    findings = errors_in([*report.findings, *(f for checkpoint in report.checkpoints for f in checkpoint.findings)])
+    damage = [finding for finding in findings if finding.code not in (*TRAINING_FAULTS, "lost_in_repair")]
+    return [f"Not mended: {finding.message.replace(str(copy.path), str(target))}" for finding in damage]
+
+
+def _choose_tag(folder: Folder, tags: list[Weights], asked: str | None, plan: RepairPlan, log: Log) -> Weights | None:
+    """Return the tag that was asked for, else the last good one, else the newest."""
+    if asked is not None:
+        return choose_tag(folder, tags, asked, log)
+    if len(tags) < 2:
+        return next(iter(tags), None)
+    good = examine_run(folder, Log()).last_good
+    chosen = next((tag for tag in tags if good and tag.path == good.tag_folder), tags[-1])
+    others = listed(tag.path.name for tag in reversed(tags) if tag is not chosen)
+    another = worded(UseOption(f"{{}} chooses another: {others}.", "tag"))
+    plan.actions.append(f"Copied {chosen.path.name} alone, the {'last good' if good else 'newest'} tag. {another}")
     return chosen
 
 
-def _refuse_a_run(folder: Path, tag_folder: Path | None, names: list[str]) -> None:
-    if tag_folder is not None or dcp_folders(folder) or weight_files(names, MODEL_FILES + ADAPTER_FILES):
-        return
-    if saves := [save for save in find_saves(folder) if save.path != folder]:
-        example = command("ckpt", "repair", saves[-1].path, "--output", "repaired")
-        raise UsageError(f"{folder} is a run of {len(saves)} checkpoints.", f"Repair one of them: {example}.")
-    if not any(name.endswith(TENSOR_SUFFIXES) for name in names):
-        raise NotFoundError("no_weights", f"{folder} holds no weights.", "Check the path.", folder)
+def _refuse_a_run(folder: Folder) -> None:
+    if saves := [save for save in find_saves(folder) if save.path != folder.path]:
+        fix = RunCommand("Repair one of them: {}.", "repair", (saves[-1].path, "--output", "repaired"))
+        raise UsageError(f"{folder.path} is a run of {len(saves)} checkpoints.", fix)
+    if not any(name.endswith(TENSOR_SUFFIXES) for name in folder.names):
+        raise NotFoundError("no_weights", f"{folder.path} holds no weights.", "Check the path.", folder.path)
 
 
-def _settle_latest(plan: RepairPlan, folder: Path, tag: str) -> None:
-    plan.small_files["latest"] = os.fsencode(tag)
-    with suppress(CkptError):
-        if SourceFile(folder / "latest").head(4096).strip() == plan.small_files["latest"]:
-            return
-    plan.actions.append(f"Wrote {tag} into `latest`.")
-
-
-def _weights_from_shards(
-    folder: Path, tag_folder: Path | None, is_adapter: bool, plan: RepairPlan
-) -> tuple[TensorMap, DType]:
-    if tag_folder is None:
-        return {}, FLOAT32
+def _spare(shards: Weights | None, is_adapter: bool, plan: RepairPlan, log: Log) -> Spare:
+    if shards is None:
+        return Spare()
+    source = f"the {shards.layout.title} shards"
     try:
-        checkpoint = _sound_weights(folder, tag_folder, plan)
-        dtype = FLOAT32 if is_adapter else BY_NAME.get(str(checkpoint.details["precision"]), FLOAT32)
-        return as_saved_beside(checkpoint, is_adapter=is_adapter), dtype
+        model = shards.layout.surviving(shards, plan)
+        dtype = FLOAT32 if is_adapter else BY_NAME.get(str(model.origin.details.get("precision")), FLOAT32)
+        return Spare(as_saved_beside(model, is_adapter=is_adapter), dtype, source, shards.layout.has_tags)
     except StorageError:
         raise
     except CkptError as error:
-        plan.warnings.append(f"The ZeRO shards cannot check or refill the weights: {error.message}")
-        return {}, FLOAT32
+        log.warn(f"The {shards.layout.title} shards cannot check or refill the weights: {error.message}")
+        return Spare()
 
 
-def _sound_weights(folder: Path, tag_folder: Path, plan: RepairPlan) -> Checkpoint:
-    """The master weights, or where they are damaged, the module that stages 1 and 2 save beside them."""
-    harmed = {t.file for t in plan.tensors if t.detail and t.file.parent == tag_folder and not t.is_optimizer_state}
-    harmed |= {path for path in plan.lost_files if path.parent == tag_folder}
-    if not harmed:
-        return read_zero(Located(tag_folder, folder))
-    files = list_tag(tag_folder)
-    module_file = files.of_mp_rank(0).model_path(0, stage3=False)
-    if module_file in harmed or module_file.name.startswith("zero") or len(files.mp_ranks) > 1 or files.experts:
-        raise damaged(min(harmed), "is damaged too")
-    model = read_model_states(module_file)
-    frozen, buffers = frozenset(model.frozen_shapes), frozenset(model.buffer_names or ())
-    return Checkpoint(
-        "zero", tag_folder, model.module, [], folder, frozen, buffers, {"precision": model.half_precision}
+def _losses(plan: RepairPlan) -> Losses:
+    lost = [tensor for tensor in plan.tensors if tensor.status == "lost"]
+    files = [path.name for path in plan.lost_files]
+    minor = [name for name in files if any(framework.random_states([name]) for framework in FRAMEWORKS)]
+    return Losses(
+        (*(tensor.name for tensor in lost if not tensor.is_optimizer_state), *(n for n in files if n not in minor)),
+        (*(tensor.name for tensor in lost if tensor.is_optimizer_state), *minor),
+        tuple(tensor.name for tensor in plan.tensors if tensor.status == "reduced_precision"),
     )
-
-
-def _other_files(folder: Path, tag_folder: Path | None) -> Iterator[Path]:
-    """All but the weights, the shards, other checkpoints and hidden folders."""
-    elsewhere = {save.path for save in find_saves(folder)} | {folder / tag for tag in tags_in(folder)}
-    waiting = [folder]
-    while waiting:
-        for path in list_folder(parent := waiting.pop()):
-            if path.is_dir():
-                is_ours = path == tag_folder or not (path in elsewhere or path.is_symlink())
-                waiting += [path] if is_ours and not path.name.startswith(".") else []
-            elif parent == tag_folder and is_shard_name(path.name):
-                continue
-            elif parent != folder or not weight_files([path.name], MODEL_FILES + ADAPTER_FILES):
-                yield path
-
-
-def _keep(plan: RepairPlan, path: Path, name: str) -> None:
-    is_training_state = path.name.startswith(("optimizer", "scheduler", "scaler", "rng_state", "random_states"))
-    if not path.is_file():
-        plan.warnings.append(f"{path} is not a file that can be copied, and is left out.")
-    elif not is_checked(path):
-        plan.files[name] = plan_copy(SourceFile(path))
-    elif (survey := surveyed(path, plan)) is None:
-        plan.lost_files.append(path)
-    elif survey.lost_names() and is_training_state and not path.name.startswith("optimizer"):
-        # Trainer does without a random state, but fails on half of one.
-        plan.lost_files.append(path)
-    else:
-        describe_mending(survey, plan)
-        plan.files[name] = plan_mended(survey, {})
-        plan.tensors += outcomes(survey, {})

@@ -7,14 +7,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from ckpttools.errors import RESTORE, CkptError
+from ckpttools.errors import CkptError
+from ckpttools.fixes import worded
+from ckpttools.log import Entry, Log
 
-Framework = Literal["trainer", "accelerate", "deepspeed", "lightning", "dcp"]
+TRAINING_FAULTS = ("loss_scale", "loss_spike", "nan_loss", "non_finite")
+"""The codes of findings about the training, as against damage to its files."""
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One thing that is wrong, or that could not be checked. Only an error makes a checkpoint bad."""
+
     code: str
+    """A stable word for programs."""
     severity: Literal["error", "warning"]
     file: Path | None
     message: str
@@ -22,23 +28,35 @@ class Finding:
 
     @classmethod
     def of(cls, error: CkptError) -> Finding:
-        # The usual advice ends by pointing to the doctor, who is speaking.
-        return cls(error.code, "error", error.path, error.message, RESTORE if RESTORE in error.fix else error.fix)
+        """Return the finding that doctor reports for this error."""
+        return finding_from(Entry.of(error), Log())
+
+
+def finding_from(entry: Entry, log: Log) -> Finding:
+    severity: Literal["error", "warning"] = "error" if entry.level == "error" else "warning"
+    return Finding(entry.code, severity, entry.path, entry.message, worded(entry.fix, log.options))
 
 
 def errors_in(findings: Iterable[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.severity == "error"]
 
 
+def has_error(entries: Iterable[Entry]) -> bool:
+    return any(entry.level == "error" for entry in entries)
+
+
 @dataclass(frozen=True)
 class CheckpointReport:
+    """The verdict on one save."""
+
     step: int
     path: Path
     status: Literal["good", "bad"]
     reason: str
     """A few words for a table; empty when there is nothing to say."""
     findings: list[Finding]
-    framework: Framework
+    framework: str
+    """trainer, accelerate, deepspeed, lightning, dcp or plain."""
     tag_folder: Path | None
     """Set under DeepSpeed."""
     world_size: int | None
@@ -48,11 +66,13 @@ class CheckpointReport:
     resumable: bool
     """False for a sound checkpoint that was saved without its optimizer."""
     recent_overflow: bool
-    """The fp16 loss scale fell shortly before this save."""
+    """True if the fp16 loss scale fell shortly before this save."""
 
 
 @dataclass(frozen=True)
 class RunReport:
+    """What `doctor` found."""
+
     path: Path
     checkpoints: list[CheckpointReport]
     """Oldest first; empty for a lone file or a model folder."""
@@ -60,9 +80,10 @@ class RunReport:
     findings: list[Finding]
     """About the run as a whole, or about the lone file or model."""
     losses: list[tuple[int, float | None]] = field(default_factory=list)
-    """(step, loss) as Trainer logged it; None where it was not finite."""
+    """Each step with its loss as Trainer logged it; None where that was not finite."""
     warnings: list[str] = field(default_factory=list)
 
     @property
     def healthy(self) -> bool:
+        """True if no finding is an error."""
         return not errors_in(self.findings) and all(report.status == "good" for report in self.checkpoints)

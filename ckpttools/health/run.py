@@ -1,30 +1,29 @@
-"""A verdict on each checkpoint of a run, and the last good step."""
+"""A verdict on each save of a run, and the last good step."""
 
 from __future__ import annotations
 
 import math
-import os
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import replace
-from fnmatch import filter as matching
 from pathlib import Path
 
 from ckpttools.errors import CkptError, NotFoundError
-from ckpttools.health.folder_findings import examine_folder, latest_findings, tensor_files
-from ckpttools.health.loss import find_divergence, logged_losses
+from ckpttools.fixes import RunCommand, commands_in, steps_of
+from ckpttools.formats.scan import Advance
+from ckpttools.health.folder_findings import FolderState, examine_folder, examine_lone_file
 from ckpttools.health.loss_scale import ScaleHistory
-from ckpttools.health.report import CheckpointReport, Finding, RunReport, errors_in
-from ckpttools.health.saves import Save, find_saves
-from ckpttools.health.scan import Advance
-from ckpttools.layouts.dcp import dcp_folders
-from ckpttools.layouts.model_folder import ADAPTER_FILES, MODEL_FILES, weight_files
-from ckpttools.layouts.run_names import TRAINER_STATE, random_states
-from ckpttools.layouts.zero.locate import tags_in
-from ckpttools.storage.source import list_folder
-from ckpttools.storage.text import read_json_object
+from ckpttools.health.report import TRAINING_FAULTS, CheckpointReport, RunReport, finding_from
+from ckpttools.health.save_findings import Verdict, judge_save, read_history
+from ckpttools.health.subject import Subject, loose_subject, save_subject
+from ckpttools.layouts import weights_in_file
+from ckpttools.log import Entry, Log
+from ckpttools.runs.find import Save, find_saves
+from ckpttools.runs.framework import History
+from ckpttools.runs.latest import latest_findings
+from ckpttools.storage.catalog import Folder, Place
+from ckpttools.storage.source import SourceFile
 from ckpttools.tensors.stream import Progress
-from ckpttools.wording import command, listed
+from ckpttools.wording import listed
 
 _REASONS = {
     "crc_mismatch": "damaged data",
@@ -35,49 +34,88 @@ _REASONS = {
     "missing_tag": "named by `latest` but gone",
     "placeholders": "weights only in the shards",
     "lost_in_repair": "incomplete repair",
+    "read_failed": "unreadable",
     "wrong_latest": "wrong `latest`",
 }
-TRAINING_FAULTS = ("loss_scale", "loss_spike", "nan_loss", "non_finite")
+
+_Examined = Subject | SourceFile | CkptError
+"""What there is to look at of one save."""
 
 
-def examine_run(path: Path, *, quick: bool = False, progress: Progress | None = None) -> RunReport:
-    """`path` is a run, a checkpoint, a model folder or a file. Each checkpoint is judged by itself."""
-    saves = find_saves(path)
-    is_one_save = [save.path for save in saves] == [path]
-    loose = [] if is_one_save or any(save.path.parent == path and save.path.is_file() for save in saves) else [path]
-    places = [(save.path, save.tag_folder) for save in saves] + [(folder, None) for folder in loose]
-    files = [file for place in places for file in tensor_files(*place)]
-    files += [
-        file for folder, _ in places if folder.is_dir() for dcp in dcp_folders(folder) for file in list_folder(dcp)
-    ]
-    if not saves and not files:
-        message = f"{path} holds no checkpoints and no weights."
-        raise NotFoundError(
-            "no_weights",
-            message,
-            "Pass the folder that the training saved into; under Lightning, lightning_logs/version_N.",
-            path,
-        )
-    advance = _counting(files, progress)
-    history = ScaleHistory()
-    reports = [_examine_save(save, history, saves, quick, advance) for save in saves]
-    findings = [f for folder in loose for f in examine_folder(folder, None, quick=quick, advance=advance).findings]
-    good = [report for report in reports if report.status == "good"]
-    last_good = good[-1] if good else None
-    if any(save.tag_folder == save.path and save.path.parent == path for save in saves):
+def examine_run(place: Place, log: Log, *, quick: bool = False, progress: Progress | None = None) -> RunReport:
+    """Examine a run, a save, a model folder or a file."""
+    if not isinstance(place, Folder):
+        weights = weights_in_file(place)
+        if weights.layout.is_training_state and not weights.layout.has_whole_files:
+            log.warn(f"{place.path} cannot be checked alone, so all of {weights.folder.path} is examined.")
+            return examine_run(weights.folder, log, quick=quick, progress=progress)
+        state = examine_lone_file(place, quick=quick, advance=_counting([place], progress))
+        return RunReport(place.path, [], None, [finding_from(entry, log) for entry in state.findings])
+    saves = find_saves(place)
+    is_one_save = [save.path for save in saves] == [place.path]
+    loose = Subject(place, False) if is_one_save else loose_subject(place, saves)
+    if not saves and loose.is_empty and not any(entry.level == "error" for entry in loose.findings):
+        raise _nothing_in(loose)
+    subjects = [_what_to_examine(save, place) for save in saves]
+    advance = _counting([*subjects, loose], progress)
+    verdicts, history = _judge(saves, subjects, quick, advance)
+    findings = [] if is_one_save else examine_folder(loose, quick=quick, advance=advance).findings
+    if tags := [v for v in verdicts if v.save.tag_folder == v.save.path and v.save.path.parent == place.path]:
         # With no good tag, any that exists is as right as another.
-        tags = [report.path.name for report in good] or tags_in(path)
-        findings += latest_findings(path, tags, tags[-1] if tags else None)
-    reports = [replace(r, findings=[_with_way_back(f, r, path, good) for f in r.findings]) for r in reports]
-    losses = next(filter(None, (_losses(folder) for folder in [*(s.path for s in reversed(saves)), path])), [])
-    plotted = [(step, loss if math.isfinite(loss) else None) for step, loss in losses]
-    return RunReport(path, reports, last_good, findings, plotted)
+        allowed = [v for v in tags if v.is_good] or [v for v in tags if v.save.weights]
+        findings += latest_findings(place, [verdict.save.path for verdict in allowed])
+    reports = [_report(verdict, verdicts, place.path, log) for verdict in verdicts]
+    return RunReport(
+        place.path,
+        reports,
+        next((report for report in reversed(reports) if report.status == "good"), None),
+        [finding_from(entry, log) for entry in findings],
+        [(step, loss if math.isfinite(loss) else None) for step, loss in history.losses],
+    )
 
 
-def _counting(files: list[Path], progress: Progress | None) -> Advance | None:
+def _nothing_in(loose: Subject) -> NotFoundError:
+    inner = [entry.path for entry in loose.findings if entry.path]
+    fix = "Pass the folder that the training saved into; under Lightning, lightning_logs/version_N."
+    fix = f"{fix} These hold weights: {listed(inner)}." if inner else fix
+    path = loose.folder.path
+    return NotFoundError("no_weights", f"{path} holds no checkpoints and no weights.", fix, path)
+
+
+def _what_to_examine(save: Save, run: Folder) -> _Examined:
+    try:
+        return save.failure or (save_subject(save, save.folder) if save.folder else run.catalog.file(save.path))
+    except CkptError as error:
+        return error
+
+
+def _judge(
+    saves: list[Save], subjects: list[_Examined], quick: bool, advance: Advance | None
+) -> tuple[list[Verdict], History]:
+    """Return the verdicts, and the newest history that has losses."""
+    # Among saves that have an optimizer, one without has lost it.
+    is_model_only = all(s.folder and s.framework.is_model_only(s.folder, s.weights) for s in saves if not s.failure)
+    verdicts, scales, newest = [], ScaleHistory(), History()
+    for save, subject in zip(saves, subjects, strict=True):
+        if isinstance(subject, CkptError):
+            verdicts.append(Verdict(save, [Entry.of(subject)]))
+            continue
+        examine = examine_folder if isinstance(subject, Subject) else examine_lone_file
+        state: FolderState = examine(subject, quick=quick, advance=advance)  # type: ignore[arg-type]
+        history, problems = read_history(save)
+        state.findings += problems
+        verdicts.append(judge_save(save, state, history, scales, is_model_only=is_model_only))
+        newest = history if history.losses else newest
+    return verdicts, newest
+
+
+def _counting(subjects: Sequence[_Examined], progress: Progress | None) -> Advance | None:
     if progress is None:
         return None
-    total, done = sum(os.path.getsize(file) for file in files if os.path.exists(file)), 0
+    total = sum(
+        s.size if isinstance(s, SourceFile) else sum(s.sizes()) for s in subjects if not isinstance(s, CkptError)
+    )
+    done = 0
 
     def advance(nbytes: int) -> None:
         nonlocal done
@@ -87,113 +125,33 @@ def _counting(files: list[Path], progress: Progress | None) -> Advance | None:
     return advance
 
 
-def _examine_save(
-    save: Save, history: ScaleHistory, siblings: list[Save], quick: bool, advance: Advance | None
-) -> CheckpointReport:
-    if not os.path.lexists(save.path):
-        message = f"{save.path.parent / 'latest'} names {save.path.name}, but there is no such folder."
-        gone = Finding("missing_tag", "error", save.path, message, "Restore that folder, if it was moved.")
-        return _report(save, [gone])
-    state = examine_folder(save.path, save.tag_folder, quick=quick, advance=advance)
-    names = [path.name for path in list_folder(save.path)] if save.path.is_dir() else []
-    is_model_only = _is_model_only(save) and all(map(_is_model_only, siblings))
-    findings = [*state.findings, *_missing_files(save, names, is_model_only)]
-    losses = _losses(save.path)
-    scale = state.loss_scale
-    if scale is not None and history.has_collapsed(scale):
-        before = f" from {history.reference:g}" if history.reference else ""
-        message = f"At step {save.step} the fp16 loss scale had fallen{before} to {scale.scale:g}: updates are skipped."
-        findings.append(Finding("loss_scale", "error", save.path, message, "Go back to an earlier checkpoint."))
-    findings += _loss_findings(save, losses)
-    recent_overflow = scale is not None and history.fell_recently(scale)
-    if scale is not None and not errors_in(findings):
-        history.accept(scale)
-    ranks = len(random_states(names, save.framework))
-    return replace(
-        _report(save, findings),
-        world_size=state.world_size or ranks or None,
-        loss=losses[-1][1] if losses and math.isfinite(losses[-1][1]) else None,
-        loss_scale=scale.scale if scale is not None and math.isfinite(scale.scale) else None,
-        resumable=not is_model_only and not errors_in(findings),
-        recent_overflow=recent_overflow,
-    )
-
-
-def _report(save: Save, findings: list[Finding]) -> CheckpointReport:
-    errors = errors_in(findings)
-    codes = dict.fromkeys(finding.code for finding in errors or findings)
-    reason = ", ".join(_REASONS.get(code, code.replace("_", " ")) for code in codes)
+def _report(verdict: Verdict, verdicts: list[Verdict], run: Path, log: Log) -> CheckpointReport:
+    save = verdict.save
+    earlier = [v for v in verdicts if v.save.step < save.step and v.is_resumable and v.save.framework.resume]
+    findings = [_with_way_back(e, verdict, earlier[-1].save, run) if earlier else e for e in verdict.findings]
+    codes = dict.fromkeys(entry.code for entry in findings if entry.level == "error" or verdict.is_good)
     return CheckpointReport(
         step=save.step,
         path=save.path,
-        status="bad" if errors else "good",
-        reason=reason,
-        findings=findings,
-        framework=save.framework,
+        status="good" if verdict.is_good else "bad",
+        reason=", ".join(_REASONS.get(code, code.replace("_", " ")) for code in codes),
+        findings=[finding_from(entry, log) for entry in findings],
+        framework=save.framework.name,
         tag_folder=save.tag_folder,
-        world_size=None,
-        loss=None,
-        loss_scale=None,
-        resumable=False,
-        recent_overflow=False,
+        world_size=verdict.world_size,
+        loss=verdict.loss,
+        loss_scale=verdict.loss_scale,
+        resumable=verdict.is_resumable,
+        recent_overflow=verdict.recent_overflow,
     )
 
 
-def _is_model_only(save: Save) -> bool:
-    """Trainer's `save_only_model`. Its state file is written last, so this is no save that was cut short."""
-    if save.framework != "trainer" or save.tag_folder is not None:
-        return False
-    names = [path.name for path in list_folder(save.path)]
-    return TRAINER_STATE in names and not any(name.startswith(("optimizer", "scheduler", "rng_")) for name in names)
-
-
-def _missing_files(save: Save, names: list[str], is_model_only: bool) -> Iterator[Finding]:
-    is_sharded = save.tag_folder is not None
-    has_weights = weight_files(names, MODEL_FILES + ADAPTER_FILES) or matching(names, "pytorch_model_fsdp*")
-    missing = [] if is_sharded or has_weights or save.framework in ("lightning", "dcp") else ["its weights"]
-    has_optimizer = is_sharded or bool(matching(names, "optimizer*"))
-    if save.framework == "trainer":
-        missing += [] if TRAINER_STATE in names else [TRAINER_STATE]
-        missing += [] if has_optimizer or is_model_only else ["optimizer.pt"]
-        # Without it Trainer skips the optimizer's state too. DeepSpeed may keep the scheduler in its own files.
-        missing += [] if "scheduler.pt" in names or is_sharded or is_model_only else ["scheduler.pt"]
-    elif save.framework == "accelerate":
-        missing += [] if has_optimizer else ["optimizer.bin"]
-        missing += [] if random_states(names, save.framework) else ["random_states_0.pkl"]
-    ranks = random_states(names, save.framework)
-    expects_one = save.framework == "trainer" and not (missing or is_model_only)
-    if absent := sorted(set(range(max(ranks, default=int(expects_one)))) - ranks.keys()):
-        message = f"{save.path} has no random state for rank {listed(absent)}, so a resume will not replay exactly."
-        yield Finding("missing_file", "warning", save.path, message, "Copy those files from their nodes.")
-    if missing:
-        message = f"{save.path} lacks {listed(missing)}: the save did not finish, or files were deleted."
-        yield Finding("missing_file", "error", save.path, message, "Restore them, or use an earlier checkpoint.")
-
-
-def _losses(folder: Path) -> list[tuple[int, float]]:
-    with suppress(CkptError):
-        return logged_losses(read_json_object(folder / TRAINER_STATE).get("log_history"))
-    return []
-
-
-def _loss_findings(save: Save, losses: list[tuple[int, float]]) -> Iterator[Finding]:
-    values, file, fix = [loss for _, loss in losses], save.path / TRAINER_STATE, "Go back to an earlier checkpoint."
-    # One NaN is an ordinary skipped fp16 step.
-    if len(values) >= 2 and not any(map(math.isfinite, values[-2:])):
-        message = f"By step {save.step} the loss was NaN, which Trainer logs as 0.0."
-        yield Finding("nan_loss", "error", file, message, fix)
-    elif divergence := find_divergence(values):
-        best = f"{divergence.best:.3g} at step {losses[divergence.best_index][0]}"
-        message = f"By step {save.step} the loss had risen to {divergence.level:.3g}, from {best}."
-        yield Finding("loss_spike", "error", file, message, fix)
-
-
-def _with_way_back(finding: Finding, report: CheckpointReport, run: Path, good: list[CheckpointReport]) -> Finding:
-    earlier = [other for other in good if other.step < report.step and other.resumable]
-    if not earlier or finding.severity != "error" or "`ckpt " in finding.fix:
-        return finding
-    step, is_fp16 = earlier[-1].step, finding.code == "loss_scale" or report.loss_scale is not None
-    changes = [*(["--fp32"] if is_fp16 else []), "--lr-scale", "0.5"] if finding.code in TRAINING_FAULTS else []
-    resume = f"Resume from step {step}: {command('ckpt', 'resume', run, '--step', step, *changes)}"
-    resume += ", then ` -- ` and your launch command unless `ckpt run` recorded it."
-    return replace(finding, fix=resume if changes else f"{finding.fix} {resume}")
+def _with_way_back(entry: Entry, verdict: Verdict, good: Save, run: Path) -> Entry:
+    """Add the command that resumes from an earlier save, to an error whose fix has no command yet."""
+    if entry.level != "error" or commands_in(entry.fix):
+        return entry
+    is_fp16 = entry.code == "loss_scale" or verdict.loss_scale is not None
+    changes = [*(["--fp32"] if is_fp16 else []), "--lr-scale", "0.5"] if entry.code in TRAINING_FAULTS else []
+    sentence = f"Resume from step {good.step}: {{}}, then ` -- ` and your launch command unless `ckpt run` recorded it."
+    resume = RunCommand(sentence, "resume", (run, "--step", good.step, *changes))
+    return replace(entry, fix=resume if changes else (*steps_of(entry.fix), resume))

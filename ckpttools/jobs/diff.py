@@ -3,30 +3,32 @@
 from __future__ import annotations
 
 import math
-import threading
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from ckpttools.errors import NotFoundError, UsageError
-from ckpttools.layouts.checkpoint import Checkpoint
-from ckpttools.layouts.model_config import embedding_name, without_tied_head
-from ckpttools.layouts.open import open_checkpoint
-from ckpttools.layouts.side_files import CONFIG
-from ckpttools.storage.hub import HubOptions, StrPath
-from ckpttools.storage.source import logging_retries
+from ckpttools.fixes import UseOption
+from ckpttools.jobs.job import running
+from ckpttools.layouts import ReadOptions
+from ckpttools.models.config import embedding_name, without_tied_head
+from ckpttools.models.model import Model
+from ckpttools.models.parts import flattened
+from ckpttools.models.quantised.dequantise import note_stored_form
+from ckpttools.models.side_files import CONFIG
+from ckpttools.models.trainers.together import alike
+from ckpttools.runs.open import open_model
+from ckpttools.storage.catalog import Folder, folder_of
+from ckpttools.storage.stores.request import HubOptions, StrPath
 from ckpttools.storage.text import read_json_object
-from ckpttools.tensors.dtypes import Array, DType, to_float32
-from ckpttools.tensors.lazy import LazyTensor, TensorMap, Workspace
-from ckpttools.tensors.stream import Progress, blocks, run_verified
-
-_STEP = 1 << 16
+from ckpttools.tensors.compare import compare_pairs
+from ckpttools.tensors.lazy import TensorMap
+from ckpttools.tensors.stream import Progress
 
 
 @dataclass(frozen=True)
 class TensorDifference:
+    """One tensor that both sides have, with other values or another shape."""
+
     name: str
     shapes: tuple[tuple[int, ...], tuple[int, ...]]
     dtypes: tuple[str, str]
@@ -38,6 +40,8 @@ class TensorDifference:
 
 @dataclass(frozen=True)
 class Comparison:
+    """What `diff` found."""
+
     a: Path
     b: Path
     same: bool
@@ -62,17 +66,31 @@ def diff(
     token: str | None = None,
     progress: Progress | None = None,
 ) -> Comparison:
-    """Compare any two readable checkpoints tensor by tensor, in constant memory. NaN equals NaN."""
+    """Compare any two readable checkpoints tensor by tensor, in constant memory. NaN equals NaN.
+
+    Args:
+        a: Anything that `convert` reads.
+        b: The same, to compare it with.
+        atol: The largest difference that is ignored.
+        revision: The branch, tag or commit of a Hub id.
+        cache_dir: Where Hub downloads are kept.
+        token: The Hub access token, in place of HF_TOKEN or the saved login.
+        progress: Called with the bytes read and the bytes in all.
+    """
     if not atol >= 0:
-        raise UsageError(f"A tolerance of {atol} makes no sense.", "Give `--atol` a number from 0 up.")
-    with logging_retries() as retries:
-        first, second = (open_checkpoint(path, HubOptions(revision, cache_dir, token)) for path in (a, b))
-        left, right = _with_tied_head(first, second), _with_tied_head(second, first)
+        raise UsageError(f"A tolerance of {atol} makes no sense.", UseOption("Give {} a number from 0 up.", "atol"))
+    with running(diff, HubOptions(revision, cache_dir, token)) as job:
+        places = job.open(a), job.open(b)
+        first, second = alike([flattened(open_model(place, ReadOptions(), job.log)) for place in places], job.log)
+        for side in (first, second):
+            note_stored_form(side, "compares", job.log)
+        left = _with_tied_head(first, folder_of(places[0]), second)
+        right = _with_tied_head(second, folder_of(places[1]), first)
         if not (left or right):
             message = f"Neither {first.path} nor {second.path} holds a tensor, and only tensors are compared."
             raise NotFoundError("no_weights", message, "Read them with `ckpttools.load`.", first.path)
         pairs = {name: (tensor, right[name]) for name, tensor in left.items() if name in right}
-        tallies = _compare(
+        tallies = compare_pairs(
             {name: pair for name, pair in pairs.items() if pair[0].shape == pair[1].shape}, atol, progress
         )
     different = []
@@ -91,67 +109,17 @@ def diff(
         different,
         only_a,
         only_b,
-        first.notes + second.notes,
-        first.all_warnings + second.all_warnings + retries.warnings(),
+        job.log.notes,
+        job.log.warnings,
     )
 
 
-def _with_tied_head(checkpoint: Checkpoint, other: Checkpoint) -> TensorMap:
-    """A head that the config ties, and the file leaves out, is the embedding."""
-    tensors, folder = checkpoint.tensors, checkpoint.folder or checkpoint.path.parent
+def _with_tied_head(model: Model, around: Folder, other: Model) -> TensorMap:
+    """Return the tensors, with the embedding in place of a head that the config ties and the files leave out."""
+    tensors, folder = dict(model.tensors), model.origin.home or around
     embedding, absent = embedding_name(tensors), [name for name in other.tensors if name not in tensors]
-    if embedding is None or not absent or not (folder / CONFIG).is_file():
+    if embedding is None or not absent or not folder.catalog.status(folder.path / CONFIG):
         return tensors
     guess = tensors | dict.fromkeys(absent, tensors[embedding])
-    left_out = guess.keys() - without_tied_head(read_json_object(folder / CONFIG), guess).keys()
+    left_out = guess.keys() - without_tied_head(read_json_object(folder.file(CONFIG)), guess).keys()
     return tensors | dict.fromkeys(left_out, tensors[embedding])
-
-
-def _compare(
-    pairs: dict[str, tuple[LazyTensor, LazyTensor]], atol: float, progress: Progress | None
-) -> dict[str, tuple[int, float]]:
-    """For each name, the number of elements that differ and the largest difference."""
-    tallies = dict.fromkeys(pairs, (0, 0.0))
-    total, done, lock = sum(x.nbytes + y.nbytes for x, y in pairs.values()), 0, threading.Lock()
-
-    def tasks() -> Iterator[tuple[str, int, int]]:
-        for name, pair in pairs.items():
-            yield from ((name, *block) for block in blocks(max(pair, key=lambda tensor: tensor.nbytes)))
-
-    def work(task: tuple[str, int, int], workspace: Workspace) -> None:
-        nonlocal done
-        (name, start, count), (x, y) = task, pairs[task[0]]
-        with workspace.scratch(count, x.dtype.carrier) as xs, workspace.scratch(count, y.dtype.carrier) as ys:
-            x.read_into(start, xs, workspace)
-            y.read_into(start, ys, workspace)
-            steps = range(0, count, _STEP)
-            parts = [_differences(xs[at : at + _STEP], x.dtype, ys[at : at + _STEP], y.dtype, atol) for at in steps]
-        with lock:
-            parts.append(tallies[name])
-            tallies[name] = (sum(part[0] for part in parts), max(part[1] for part in parts))
-            done += count * (x.dtype.itemsize + y.dtype.itemsize)
-            if progress:
-                progress(done, total)
-
-    run_verified(tasks(), work)
-    return tallies
-
-
-def _differences(xs: Array, x_dtype: DType, ys: Array, y_dtype: DType, atol: float) -> tuple[int, float]:
-    if x_dtype is y_dtype and xs.tobytes() == ys.tobytes():
-        return 0, 0.0
-    xs, ys = _as_numbers(xs, x_dtype), _as_numbers(ys, y_dtype)
-    unequal = (xs != ys) & ((xs == xs) | (ys == ys))
-    if not unequal.any():
-        return 0, 0.0
-    wide = np.result_type(xs, ys, np.float64)
-    with np.errstate(all="ignore"):
-        gaps = np.abs(xs[unequal].astype(wide) - ys[unequal].astype(wide))
-    gaps[np.isnan(gaps)] = math.inf
-    # Integers past 2**53 can differ by less than float64 shows.
-    gaps[gaps == 0] = 1
-    return int((gaps > atol).sum()), float(gaps.max())
-
-
-def _as_numbers(values: Array, dtype: DType) -> Array:
-    return to_float32(values, dtype) if "float" in dtype.name and dtype.itemsize < 4 else values

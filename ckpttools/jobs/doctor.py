@@ -6,9 +6,8 @@ from dataclasses import replace
 
 from ckpttools.health.report import RunReport
 from ckpttools.health.run import examine_run
-from ckpttools.layouts.open import model_files_to_fetch
-from ckpttools.storage.hub import HubOptions, StrPath, locate
-from ckpttools.storage.source import logging_retries
+from ckpttools.jobs.job import running
+from ckpttools.storage.stores.request import HubOptions, StrPath
 from ckpttools.tensors.stream import Progress
 
 
@@ -23,8 +22,14 @@ def doctor(
 ) -> RunReport:
     """Examine a file, a model, an adapter, a checkpoint or a whole run. Damage is reported, not raised.
 
-    Every byte is read, unless `quick`, which reads metadata and so cannot see changed bytes or NaN.
+    Args:
+        path: What to examine. A Hub model is downloaded first.
+        quick: Read the structure and a few samples, and so miss changed bytes and NaN.
+        revision: The branch, tag or commit of a Hub id.
+        cache_dir: Where Hub downloads are kept.
+        token: The Hub access token, in place of HF_TOKEN or the saved login.
+        progress: Called with the bytes read and the bytes in all.
     """
-    with logging_retries() as retries:
-        found = locate(path, model_files_to_fetch, HubOptions(revision, cache_dir, token))
-        return replace(examine_run(found, quick=quick, progress=progress), warnings=retries.warnings())
+    with running(doctor, HubOptions(revision, cache_dir, token)) as job:
+        report = examine_run(job.open(path), job.log, quick=quick, progress=progress)
+        return replace(report, warnings=job.log.warnings)

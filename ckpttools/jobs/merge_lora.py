@@ -2,184 +2,260 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from ckpttools.adapters.adapter import Adapter, sort_tensors
-from ckpttools.adapters.checks import rounding_loss
-from ckpttools.adapters.draft import Draft, MergeRules
-from ckpttools.adapters.embeddings import Rows
-from ckpttools.adapters.merge import plan_merge, plan_outline
-from ckpttools.adapters.old_releases import modernise
-from ckpttools.adapters.open import named_base, open_adapter
-from ckpttools.errors import OutputError, UsageError
-from ckpttools.jobs.live_merge import LiveMerge
-from ckpttools.jobs.options import WriteOptions, check_options, output_path
-from ckpttools.jobs.whole_model import open_whole_model, require_folder_output
-from ckpttools.jobs.write_model import WriteResult, write_model
-from ckpttools.layouts.checkpoint import Checkpoint
-from ckpttools.layouts.model_config import architecture, can_generate, main_dtype, text_config
-from ckpttools.layouts.new_tokenizer import ROLES, adopt_special_tokens, overlay, read_tokenizer
-from ckpttools.layouts.quantised import dequantise
-from ckpttools.layouts.side_files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, SideFiles
-from ckpttools.layouts.tokenizer import token_count, token_ids
-from ckpttools.storage.hub import StrPath, local_path
-from ckpttools.storage.source import logging_retries
-from ckpttools.tensors.dtypes import FLOAT32, DType
+from ckpttools.adapters.adapter import Adapter
+from ckpttools.adapters.apply import Merge
+from ckpttools.adapters.diffusion.read import read_diffusion_lora
+from ckpttools.adapters.draft import MergeRules
+from ckpttools.adapters.open import AdapterSource, find_adapter, named_base, read_adapter
+from ckpttools.adapters.outside import with_outside_weights, with_training_config, with_unknown_settings_named
+from ckpttools.adapters.quantised_base import plain_base, with_untouched_codes
+from ckpttools.adapters.verl import ADAPTER_FOLDER, base_within
+from ckpttools.errors import MismatchError, OutputError, UnsupportedError, UsageError
+from ckpttools.fixes import UseOption
+from ckpttools.jobs.job import Job, running
+from ckpttools.jobs.merge_diffusion import are_diffusion_loras, merge_diffusion_loras
+from ckpttools.jobs.options import (
+    WriteOptions,
+    excluded_files,
+    folder_output,
+    hub_options,
+    output_path,
+    output_settings,
+)
+from ckpttools.jobs.writing import WriteResult, Writing, writing
+from ckpttools.layouts import MODEL_FILES, ReadOptions, adapter_files_to_fetch, entry_file
+from ckpttools.live.loading import settings_known_to_peft
+from ckpttools.live.merge import LiveMerge
+from ckpttools.log import Log
+from ckpttools.models.families.publish import with_published_names
+from ckpttools.models.model import Model
+from ckpttools.models.quantised.qlora import QLoRA
+from ckpttools.models.side_files import ADAPTER_CONFIG, CONFIG
+from ckpttools.runs.open import read_model
+from ckpttools.storage.stores import local_path
+from ckpttools.storage.stores.request import StrPath
 from ckpttools.tensors.low_rank import single_threaded_blas
+from ckpttools.wording import counted, listed
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-# bf16 loses this share of an update that is half a percent of the weights.
-_LARGE_ROUNDING_LOSS = 0.3
-
 
 def merge_lora(
-    adapter: StrPath,
+    adapter: StrPath | Sequence[StrPath],
     base: StrPath | None = None,
     output: StrPath | None = None,
     *,
+    weight: float | Sequence[float] = (),
     tokenizer: StrPath | None = None,
     tag: str | None = None,
-    adapter_name: str | None = None,
+    adapter_name: str | Sequence[str] | None = None,
+    exclude: Sequence[str] = (),
     lora_alpha: float | None = None,
     require_trained_rows: bool = False,
     base_is_residual: bool = False,
     trust_base: bool = False,
+    qlora: str | None = None,
+    qlora_skip: Sequence[str] = (),
     use_peft: bool = False,
     verify: bool = False,
     announce: Callable[[str], None] | None = None,
     **options: Unpack[WriteOptions],
 ) -> WriteResult:
-    """Merge a PEFT adapter into its base, as a model folder that `from_pretrained` loads without PEFT.
+    """Merge adapters into their base, as a model folder that `from_pretrained` loads without PEFT.
 
-    `adapter` is a folder, a Hub id or a sharded training checkpoint. `base` defaults to the model that it names, and
-    `output` to `merged-NAME` beside it. `announce` is told before a step that loads the whole model. Raises
-    `CkptError`, and then leaves no output.
+    Args:
+        adapter: A folder, a Hub id, a sharded training checkpoint, a run folder, or the file of a diffusion LoRA.
+            The updates of several are added.
+        base: A folder or Hub id. By default the model that the first adapter's config names.
+        output: A folder. By default `merged-NAME` beside a local adapter.
+        weight: One factor for each adapter's updates. By default 1.
+        tokenizer: The training's tokenizer, if it is not beside the adapter.
+        tag: Which DeepSpeed save to read the adapter from.
+        adapter_name: Which adapter, if the run has several. Give one for each `adapter`, or several for one run.
+        exclude: Shell patterns of keys to leave out of the adapter or checkpoint, such as a second PEFT model's.
+        lora_alpha: LoRA's alpha, if no adapter config was saved.
+        require_trained_rows: Refuse if the rows of some token were not saved, instead of giving it the mean row.
+        base_is_residual: The base is already the one that PiSSA, LoftQ and the like left.
+        trust_base: Merge although the adapter's frozen embedding is not the base's.
+        qlora: Merge into the 4-bit weights that bitsandbytes made of this base: `nf4` or `fp4`, with `-double` added
+            for double quantisation.
+        qlora_skip: With `qlora`, the training's `llm_int8_skip_modules`.
+        use_peft: Let PEFT merge, with the whole model in memory.
+        verify: Compare logits with the live adapter's before the output appears. This loads the whole model.
+        announce: Told before a step that loads the whole model.
+        **options: See `WriteOptions`. A `config_from` that names the adapter adopts the config.json beside it.
+
+    Raises:
+        CkptError: And then there is no output.
     """
-    settings = check_options(options)
-    rules = MergeRules(base_is_residual, trust_base, require_trained_rows)
-    with logging_retries() as retries, ExitStack() as stack:
-        opened = open_adapter(
-            adapter, settings.hub, tag=tag, name=adapter_name, lora_alpha=lora_alpha, config_from=settings.config_from
-        )
-        opened.config.require_mergeable(base_is_residual=base_is_residual)
-        is_local = os.path.lexists(local_path(adapter))
-        # A revision belongs to one repository.
-        any_revision = replace(settings.hub, revision=None)
-        settings = settings if is_local else replace(settings, hub=any_revision)
-        target = _default_output(adapter, opened, is_local) if output is None else output_path(output)
-        if (target / ADAPTER_CONFIG).exists():
+    settings = output_settings(options)
+    loading = QLoRA.of(qlora, qlora_skip)
+    choices = _choices(adapter, adapter_name, weight)
+    is_sum = len(choices) > 1 or choices[0].weight != 1
+    if is_sum and (verify or use_peft):
+        fix = UseOption("Leave out {}, or use it with each adapter alone.", "verify" if verify else "use_peft")
+        raise UsageError("PEFT is run only with one adapter at weight 1.", fix)
+    with running(merge_lora, hub_options(options)) as job, ExitStack() as stack:
+        log = job.log
+        sources = [find_adapter(job.open(c.address, adapter_files_to_fetch), log, tag, c.name) for c in choices]
+        is_diffusion = are_diffusion_loras(sources)
+        default = _default_output(choices, sources, job, by_file=is_diffusion)
+        if not all(job.disk.exists(local_path(choice.address)) for choice in choices):
+            job = replace(job, hub=replace(job.hub, revision=None))  # A revision belongs to one repository.
+        target = folder_output(default if output is None else output_path(output))
+        out = stack.enter_context(writing(job, target, options))
+        if ADAPTER_CONFIG in (out.output.folder or ()):
             message = f"{target} holds an adapter, and transformers would apply it to the merged model again."
-            raise OutputError("output_exists", message, "Choose another `--output`.", target)
-        model, base_files = open_whole_model(base or named_base(opened), require_folder_output(target), settings)
-        draft = _start(opened, model, base_files, rules)
-        newer = opened.side_files if tokenizer is None else read_tokenizer(tokenizer, any_revision)
-        files, notes = overlay(base_files, newer)
-        draft.notes += notes
-        ids = token_ids(files)
-        tokens = _tokens_to_serve(ids, base_files, draft)
-        dtype = settings.dtype or main_dtype(draft.tensors) or FLOAT32
-
-        unstreamed = opened.config.variant_without_stream
+            raise OutputError("output_exists", message, UseOption("Choose another {}.", "output"), target)
+        if is_diffusion:
+            reading = partial(read_diffusion_lora, exclude=exclude, base_is_residual=base_is_residual)
+            loras = [reading(source, log, lora_alpha=lora_alpha) for source in sources]
+            for_peft = {"tokenizer": tokenizer, "adapter_name": adapter_name, "use_peft": use_peft, "verify": verify}
+            weights = [choice.weight for choice in choices]
+            return merge_diffusion_loras(loras, weights, base, out, for_peft | {"qlora": qlora})
+        read = partial(
+            read_adapter,
+            exclude=exclude,
+            exclude_files=excluded_files(options),
+            lora_alpha=lora_alpha,
+            borrowed=out.borrowed_files,
+        )
+        opened = [read(source, target, log) for source in sources]
+        for each in opened:
+            each.config.require_mergeable(base_is_residual=base_is_residual)
+            if is_sum and (kind := each.config.variant_without_stream):
+                message = f"{each.model.path} is {kind}, which only PEFT can merge, so it cannot be summed or weighted."
+                raise UnsupportedError("unsummable", message, "Merge it alone, with no weight.", each.model.path)
+        unstreamed = opened[0].config.variant_without_stream
         through_peft = bool(use_peft or unstreamed)
-        if (verify or through_peft) and model.kind != "model":
+        saved = None if base else _saved_base(sources[0], out)
+        stored = saved or _open_base(base or _common_base(opened, log), opened, out)
+        plain = plain_base(stored, opened, loading, log, is_residual=base_is_residual)
+        model = plain.model
+        if (verify or through_peft) and (model.origin.home is None or model.origin.shards):
             message = f"transformers must load the base for this, and {model.path} is not a model folder."
-            raise UsageError(message, "Make one with `ckpt convert`, and pass that as `--base`.")
-        live = LiveMerge(draft, base_files.json(CONFIG), target, dtype, announce)
+            raise UsageError(message, UseOption("Make one with `ckpt convert`, and pass that as {}.", "base"))
+
+        rules = MergeRules(base_is_residual, trust_base, require_trained_rows)
+        files = None if tokenizer is None else out.tokenizer(tokenizer)
+        for index, each in enumerate(opened):
+            opened[index], model = _settled(each, model, out, through_peft=through_peft)
+        merges = [
+            Merge(each, model, files, replace(rules, weight=choice.weight), settings.dtype, log)
+            for each, choice in zip(opened, choices, strict=True)
+        ]
+        *others, merge = Merge.in_order(merges)
+        live = LiveMerge(merge.draft, model.side_files.json(CONFIG), out.output, merge.dtype, announce)
+        live.read_base_as(stored, plain)
         with single_threaded_blas():
-            if through_peft:
-                rows = plan_outline(sort_tensors(opened), draft, tokens)
-            else:
-                rows = plan_merge(draft, tokens, settings.dtype)
-            details = _details(draft, model, rows, dtype, measure=not (settings.dry_run or through_peft))
+            merge.outline() if through_peft else merge.plan(others, measure_rounding=not out.output.dry_run)
         if through_peft:
-            live.explain_merge(f"{unstreamed} has no streaming merge" if unstreamed else "`--use-peft` was given")
-        is_checked = (verify or through_peft) and not settings.dry_run
-        if is_checked:
-            live.measure(rows, is_announced=through_peft)
+            live.explain_merge(f"{unstreamed} has no streaming merge" if unstreamed else "PEFT's merge was asked for")
+        if is_checked := (verify or through_peft) and not out.output.dry_run:
+            live.measure(merge.rows, is_announced=through_peft)
             if through_peft:
-                live.merge(rows, stack)
-
-        _settle_configs(files, base_files, draft, ids, has_new_tokenizer=newer.has_tokenizer)
-        merged = Checkpoint(
-            "model",
-            opened.checkpoint.path,
-            draft.tensors,
-            [*model.files, *opened.checkpoint.files],
-            buffers=model.buffers,
-            details=details,
-            notes=[*opened.checkpoint.notes, *model.notes, *draft.notes],
-            warnings=[*opened.checkpoint.warnings, *model.all_warnings, *draft.warnings],
-        )
-        check = (lambda staged: live.compare(staged, merged)) if is_checked else None
+                live.merge(merge.rows, stack)
         with single_threaded_blas():
-            return write_model(merged, files, target, settings, retries, before_commit=check)
+            merged = with_untouched_codes(merge.model(), stored, plain, log)
+            return out.write(merged, live.compare if is_checked else None)
 
 
-def _default_output(source: StrPath, adapter: Adapter, is_local: bool) -> Path:
-    if not is_local:
-        return Path("merged-" + os.fspath(source).partition("@")[0].rstrip("/").rpartition("/")[2])
-    folder = adapter.checkpoint.folder or adapter.checkpoint.path
-    folder = Path(os.path.abspath(folder)) if folder.name in ("", "..") else folder
-    return folder.parent / f"merged-{folder.name}"
+class _Choice(NamedTuple):
+    address: StrPath
+    name: str | None
+    weight: float
 
 
-def _start(adapter: Adapter, base: Checkpoint, base_files: SideFiles, rules: MergeRules) -> Draft:
-    config = base_files.json(CONFIG)
-    tensors, scheme = dequantise(base.tensors, config, base.path)
-    modernise(adapter, config)
-    draft = Draft(adapter, base.path, tensors, config, rules)
-    if scheme:
-        draft.notes.append(f"The base is quantised ({scheme}); the output holds its dequantised weights.")
-    if scheme and adapter.config.base_change and not rules.base_is_residual:
-        draft.warnings.append(
-            f"{adapter.config.base_change} is undone on the dequantised weights, but the training quantised what it "
-            "left. The result is only as close to the trained model as quantisation allows."
-        )
-    return draft
+def _choices(
+    adapter: StrPath | Sequence[StrPath], name: str | Sequence[str] | None, weight: float | Sequence[float]
+) -> list[_Choice]:
+    """Pair each adapter with its name and its weight."""
+    addresses = [adapter] if isinstance(adapter, str | os.PathLike) else list(adapter)
+    names: list[str | None] = [name] if isinstance(name, str) else [*name] if name else [None]
+    weights = list(weight) if isinstance(weight, Sequence) else [weight]
+    addresses *= len(names) if len(addresses) == 1 else 1
+    names *= len(addresses) if len(names) == 1 else 1
+    for option, given in (("adapter_name", names), ("weight", weights or addresses)):
+        if len(given) != len(addresses) or not addresses:
+            message = (
+                f"There are {counted(len(given), option.replace('_', ' '))} for {counted(len(addresses), 'adapter')}."
+            )
+            raise UsageError(message, UseOption("Give {} once for each, in their order.", option))
+    if not all(map(math.isfinite, weights)):
+        raise UsageError(f"The weights {weights} are not all finite.", UseOption("Give {} a number.", "weight"))
+    return [_Choice(*choice) for choice in zip(addresses, names, weights or [1.0] * len(names), strict=True)]
 
 
-def _tokens_to_serve(ids: dict[str, int], base_files: SideFiles, draft: Draft) -> int:
-    """Some published tokenizers list tokens that their model never had rows for. That is not the training's doing."""
-    tokens, rows = token_count(ids), text_config(draft.config).get("vocab_size")
-    if type(rows) is int and tokens > rows and token_count(token_ids(base_files)) == tokens:
-        draft.warnings.append(
-            f"The base's own tokenizer has {tokens} tokens for {rows} rows. Unless the adapter has rows for the rest, "
-            "they get none; `ckpt resize-embeddings --tokenizer` adds them."
-        )
-        return rows
-    return tokens
+def _default_output(choices: Sequence[_Choice], sources: Sequence[AdapterSource], job: Job, *, by_file: bool) -> Path:
+    """Return `merged-A+B` beside the first adapter, or in the current folder if that is on the Hub."""
+
+    def local_name(address: StrPath, source: AdapterSource) -> Path:
+        file = source.weights.files[0]
+        is_named = by_file and local_path(address).name == file.name
+        is_inner = source.folder.path.parent == source.weights.path
+        folder = source.weights.folder if is_inner else source.folder
+        return file.with_suffix("") if is_named else folder.parent.path / folder.name
+
+    paths = [
+        local_name(choice.address, source)
+        if job.disk.exists(local_path(choice.address))
+        else Path(os.fspath(choice.address).partition("@")[0].rstrip("/").rpartition("/")[2])
+        for choice, source in zip(choices, sources, strict=True)
+    ]
+    return paths[0].parent / f"merged-{'+'.join(path.name for path in paths)}"
 
 
-def _details(draft: Draft, base: Checkpoint, rows: Rows | None, dtype: DType, *, measure: bool) -> dict[str, object]:
-    loss = rounding_loss(draft.changes, dtype) if measure and dtype is not FLOAT32 else None
-    if loss is not None and loss > _LARGE_ROUNDING_LOSS:
-        draft.warnings.append(
-            f"The update is small beside the weights, and rounding to {dtype} makes an error of {loss:.0%} of it. "
-            "`--dtype fp32` keeps all of it."
-        )
-    return {
-        "peft_type": draft.adapter.config.peft_type,
-        "base": str(base.path),
-        "step": draft.adapter.checkpoint.details.get("step"),
-        "vocab_size": rows and rows.final,
-        "rounding_loss": loss,
-    }
+def _saved_base(source: AdapterSource, out: Writing) -> Model | None:
+    """Return the base that was saved with the adapter: in the same shards, or in the folder around verl's."""
+    log, around = out.job.log, source.folder.parent
+    if source.weights.layout.holds_base_of_adapter:
+        if (base := base_within(read_model(source.weights, ReadOptions(), log))) is None:
+            return None
+        base = out.with_side_files(base)
+        base = replace(base, side_files=base.side_files.without(ADAPTER_CONFIG))
+        return with_published_names(base, base.side_files.json(CONFIG), None, log)
+    if source.folder.name != ADAPTER_FOLDER or not entry_file(around.file_names, MODEL_FILES):
+        return None
+    log.note(f"The base is the model around the adapter, {around.path}.")
+    return out.whole_model(around.path)
 
 
-def _settle_configs(
-    files: SideFiles, base_files: SideFiles, draft: Draft, ids: dict[str, int], *, has_new_tokenizer: bool
-) -> None:
-    files.set_json(CONFIG, draft.config)
-    is_new_task = architecture(draft.config) != architecture(base_files.json(CONFIG))
-    if is_new_task and not can_generate(draft.config):
-        files.remove(GENERATION_CONFIG)
-    # A classifier finds the end of a text by the pad id.
-    roles = ROLES if has_new_tokenizer or is_new_task else ("eos",)
-    draft.notes += adopt_special_tokens(files, base_files, ids, roles)
+def _common_base(adapters: Sequence[Adapter], log: Log) -> StrPath:
+    base = named_base(adapters[0])
+    first, *rest = (adapter.config.fields.get("base_model_name_or_path") for adapter in adapters)
+    for adapter, named in zip(adapters[1:], rest, strict=True):
+        if named and named != first:
+            message = f"{adapter.config.path} names {named} as its base, and is merged into {base}."
+            log.warn(message, UseOption("If that is right, pass it as {}.", "base"))
+    return base
+
+
+def _open_base(base: StrPath, adapters: Sequence[Adapter], out: Writing) -> Model:
+    borrowed = out.borrowed_files
+    configs = (adapter.model.side_files.json(CONFIG) for adapter in adapters)
+    is_adapters = borrowed is not None and CONFIG in borrowed and borrowed.json(CONFIG) in configs
+    model = out.whole_model(base, may_override_config=is_adapters)
+    if model.parts and not model.tensors:
+        message = f"{model.path} is made of {listed(model.parts)}, and a PEFT adapter belongs to one model."
+        raise MismatchError("wrong_base", message, UseOption("Pass that one's folder as {}.", "base"), model.path)
+    return model
+
+
+def _settled(adapter: Adapter, model: Model, out: Writing, *, through_peft: bool) -> tuple[Adapter, Model]:
+    """Settle what the training left outside the adapter's file."""
+    log, borrowed = out.job.log, out.borrowed_files
+    adapter, model = with_training_config(adapter, model, borrowed, log)
+    if not (through_peft and out.output.dry_run):
+        known = settings_known_to_peft(adapter.config.peft_type) if through_peft else set()
+        adapter = with_unknown_settings_named(adapter, known, log)
+    return with_outside_weights(adapter, model, log), model

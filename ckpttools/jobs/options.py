@@ -3,70 +3,50 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TypedDict
 
 from ckpttools.errors import UsageError
-from ckpttools.storage.hub import HubOptions, StrPath, local_path
-from ckpttools.tensors.dtypes import DType, parse_output_dtype
+from ckpttools.output.settings import DEFAULT_SHARD_BYTES, OutputSettings, names_one_file
+from ckpttools.storage.stores import local_path
+from ckpttools.storage.stores.request import HubOptions, StrPath
+from ckpttools.tensors.dtypes import parse_output_dtype
 from ckpttools.tensors.stream import Progress
 from ckpttools.wording import parse_size
 
-_FORMAT_BY_SUFFIX = {".safetensors": "safetensors", ".bin": "torch", ".pt": "torch", ".pth": "torch"}
-DEFAULT_SHARD_BYTES = 5 * 10**9
-
 
 class WriteOptions(TypedDict, total=False):
-    """Keyword arguments of the functions that write a model. Each is the command-line flag of the same name."""
+    """The keyword arguments that every function which writes a model takes."""
 
     dtype: object
-    """fp32, bf16 or fp16, by name or as the torch dtype."""
+    """Of the floating-point tensors: fp32, bf16 or fp16, by name or as the torch dtype."""
     file_format: str | None
-    """Either safetensors or torch."""
+    """safetensors, which is the default, or torch."""
     max_shard_size: int | str | None
-    """5GB if not given; None for one file."""
+    """Bytes, or text such as `2GB`. 5GB if not given; None for one file."""
     overwrite: bool
+    """Replace the weights that are in the output."""
     dry_run: bool
+    """Plan and check everything, and write nothing."""
     allow_non_finite: bool
+    """Write NaN and infinite weights, with a warning, instead of refusing."""
     distributed: bool
+    """Share the output files among the ranks of `torchrun`. Every rank must make the same call."""
     config_from: StrPath | None
+    """A folder or Hub id whose config and tokenizer stand in for those that the source lacks."""
     eos_token: str | None
+    """The token at which generation is to stop."""
+    exclude_files: Sequence[str]
+    """Shell patterns of side files and subfolders that are not to be copied."""
     revision: str | None
+    """The branch, tag or commit of a Hub id."""
     cache_dir: StrPath | None
+    """Where Hub downloads are kept."""
     token: str | None
+    """The Hub access token, in place of HF_TOKEN or the saved login."""
     progress: Progress | None
-    """Called with the bytes written and the bytes in all."""
-
-
-@dataclass(frozen=True)
-class OutputSettings:
-    dtype: DType | None
-    file_format: str | None
-    max_shard_bytes: int | None
-    overwrite: bool
-    dry_run: bool
-    allow_non_finite: bool
-    distributed: bool
-    config_from: StrPath | None
-    eos_token: str | None
-    hub: HubOptions
-    progress: Progress | None
-    always_one_file: bool = False
-
-    def is_one_file(self, output: Path) -> bool:
-        return self.always_one_file or names_one_file(output)
-
-    def is_safetensors(self, output: Path) -> bool:
-        by_suffix = _FORMAT_BY_SUFFIX.get(output.suffix.lower())
-        if by_suffix and self.file_format and by_suffix != self.file_format:
-            message = f"{output} is named as a {by_suffix} file, but the format asked for is {self.file_format}."
-            raise UsageError(message, "Change its suffix, or leave the format to it.")
-        return (by_suffix or self.file_format) != "torch"
-
-
-def names_one_file(output: Path) -> bool:
-    return output.suffix.lower() in _FORMAT_BY_SUFFIX
+    """Called with the bytes of weights written and the bytes in all."""
 
 
 def output_path(output: StrPath) -> Path:
@@ -80,7 +60,23 @@ def output_path(output: StrPath) -> Path:
     return path
 
 
-def check_options(options: WriteOptions) -> OutputSettings:
+def folder_output(output: Path) -> Path:
+    if names_one_file(output):
+        message = f"{output} is named as one file, but the result needs a config and a tokenizer beside it."
+        raise UsageError(message, "Give a folder as the output. `ckpt convert` can then make one file of it.")
+    return output
+
+
+def hub_options(options: WriteOptions) -> HubOptions:
+    return HubOptions(options.get("revision"), options.get("cache_dir"), options.get("token"))
+
+
+def excluded_files(options: WriteOptions) -> Sequence[str]:
+    patterns = options.get("exclude_files", ())
+    return [patterns] if isinstance(patterns, str) else patterns
+
+
+def output_settings(options: WriteOptions) -> OutputSettings:
     if unknown := options.keys() - WriteOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     dtype, file_format = options.get("dtype"), options.get("file_format")
@@ -92,11 +88,7 @@ def check_options(options: WriteOptions) -> OutputSettings:
         file_format=file_format,
         max_shard_bytes=None if size is None or str(size).strip().lower() == "none" else parse_size(size),
         overwrite=options.get("overwrite", False),
-        dry_run=options.get("dry_run", False),
         allow_non_finite=options.get("allow_non_finite", False),
-        distributed=options.get("distributed", False),
-        config_from=options.get("config_from"),
         eos_token=options.get("eos_token"),
-        hub=HubOptions(options.get("revision"), options.get("cache_dir"), options.get("token")),
         progress=options.get("progress"),
     )

@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from ckpttools import wording
-from ckpttools.errors import CkptError, NotFoundError, UsageError
+from ckpttools import fixes
+from ckpttools.errors import CkptError, NotFoundError, StorageError, UsageError
 from ckpttools.health.report import RunReport
 from ckpttools.jobs.reshard import reshard
 from ckpttools.resuming import choose, escalate, run_folder
@@ -20,7 +20,8 @@ from ckpttools.resuming.command import check_words, require_runnable, require_si
 from ckpttools.resuming.plan import Plan, make_plan
 from ckpttools.resuming.record import FoundRecord, Record, record_for
 from ckpttools.resuming.result import TrainingResult
-from ckpttools.storage.hub import StrPath, existing_path, local_path
+from ckpttools.storage.stores import local_path
+from ckpttools.storage.stores.request import StrPath
 
 
 def resume(
@@ -43,24 +44,47 @@ def resume(
     stdout_to_stderr: bool = False,
     confirm: Callable[[str], bool] = lambda _: False,
     say: Callable[[str], None] = lambda _: None,
+    alert: Callable[[str], None] | None = None,
     show_diagnosis: Callable[[RunReport], None] = lambda _: None,
     progress: Callable[[int, int], None] | None = None,
 ) -> TrainingResult:
     """Continue a training from its last good step, in a new run folder. No checkpoint of `run` changes.
 
-    A change left as None is inherited from the resume that made `run`. Without `command`, the recorded one is used;
-    if this user did not record it, only when `confirm` agrees. `say` gets each message as it arises. A training that
-    fails is a result; `CkptError` is for one that could not be resumed as asked.
+    A change left as None is inherited from the resume that made `run`. A training that fails is a result; `CkptError`
+    is for one that could not be resumed as asked.
+
+    Args:
+        run: The run folder, or one of its checkpoints. By default the run that was last started here.
+        command: The command that started the training. By default the recorded one.
+        lr_scale: The factor on the script's own learning rate.
+        precision: What to compute in. `script` drops the precision that an earlier resume set.
+        fp32_steps: Compute in fp32 for this many steps, and then as the script does.
+        split_batch: Split the micro-batch in this many parts, and keep the global batch.
+        gradient_checkpointing: Recompute activations to save memory.
+        step: The step to resume from, in place of the last good one.
+        trained_on: The number of ranks, for an Accelerate loop that saves on its main process alone.
+        output: The new run folder. By default `RUN-resume-1` beside the old one.
+        dry_run: Plan the launch, and start nothing.
+        confirm: Asked before a command that somebody else recorded is run.
+        auto: Watch the training; when it dies, roll back and try a remedy.
+        max_attempts: The launches that `auto` may use.
+        grace_seconds: How long the ranks get to stop before they are killed.
+        quick: Judge checkpoints as `doctor` does with `quick`.
+        stdout_to_stderr: Send the training's standard output to standard error.
+        say: Gets each message as it arises.
+        alert: Gets the warnings and the command that is about to run, in place of `say`.
+        show_diagnosis: Gets doctor's report on the run.
+        progress: Called with the bytes examined and the bytes in all.
     """
     attempts = Attempts(
-        Supervision(auto, max_attempts, grace_seconds, quick, stdout_to_stderr, say, reshard_for_launch)
+        Supervision(auto, max_attempts, grace_seconds, quick, stdout_to_stderr, say, alert or say, reshard_for_launch)
     )
     words = check_words(command)
     _check_changes(lr_scale, precision, fp32_steps)
     for flag, count in (("--fp32-steps", fp32_steps), ("--split-batch", split_batch), ("--trained-on", trained_on)):
         if count is not None and count < 1:
             raise UsageError(f"`{flag}` is {count}.", "Give 1 or more.")
-    source, named = choose.locate_run(None if run is None else existing_path(run))
+    source, named = choose.locate_run(None if run is None else local_path(run))
     found = _find_record(source, attempts, is_needed=not words)
     earlier_runs = _earlier_runs(source, found)
 
@@ -91,6 +115,8 @@ def resume(
         ancestors = found.record.earlier_runs if found and found.trusted else ()
         if not (last_good := attempts.last_good([source, *ancestors], changes)):
             raise choose.no_good_checkpoint(source, report)
+        if unreadable := choose.unreadable_after(last_good, report):
+            raise unreadable
         choice = last_good
     if fp32_steps:
         changes = replace(changes, precision_until_step=choice.checkpoint.step + fp32_steps)
@@ -105,7 +131,7 @@ def resume(
     else:
         raise _no_command(source, choice, changes, auto=auto)
     record = replace(record, world_size=trained_on or (found.record.world_size if found else None))
-    target = run_folder.default_output(source) if output is None else local_path(output).resolve()
+    target = run_folder.default_output(source) if output is None else run_folder.absolute(local_path(output))
     run_folder.require_usable(target, earlier_runs, choose.saved_in_any(earlier_runs))
     plan = make_plan(record, target, choice, stated_rank_count(record.command), auto=auto)
     _warn_of_limits(plan, attempts)
@@ -135,20 +161,27 @@ def _find_record(run: Path, attempts: Attempts, *, is_needed: bool) -> FoundReco
     try:
         return record_for(run)
     except CkptError as error:
-        if is_needed:
+        if is_needed or isinstance(error, StorageError):
             raise
         attempts.warn(f"{error.message} No earlier change is inherited.")
         return None
 
 
 def _earlier_runs(source: Path, found: FoundRecord | None) -> tuple[Path, ...]:
-    """Newest first. A run that was moved or copied keeps its first name in its command."""
+    """Return the runs that led here, newest first. One that was moved keeps its first name in its command."""
     recorded = (found.record.run, *found.record.earlier_runs) if found else ()
     return tuple(dict.fromkeys(filter(None, (source, *recorded))))
 
 
 def _no_command(run: Path, choice: choose.Choice, changes: Changes, *, auto: bool) -> NotFoundError:
-    line = ["ckpt", "resume", str(run), "--step", str(choice.checkpoint.step), *changes.flags(choice.checkpoint.step)]
+    line = [
+        "ckpt",
+        "resume",
+        fixes.as_typed(run),
+        "--step",
+        str(choice.checkpoint.step),
+        *changes.flags(choice.checkpoint.step),
+    ]
     return NotFoundError(
         "no_command",
         f"Step {choice.checkpoint.step} is the one to resume from, but checkpoints do not record the training command.",
@@ -159,7 +192,7 @@ def _no_command(run: Path, choice: choose.Choice, changes: Changes, *, auto: boo
 
 
 def _require_consent(found: FoundRecord, confirm: Callable[[str], bool]) -> None:
-    recorded = f"{wording.command(*found.record.command)} in {found.record.cwd}"
+    recorded = f"{fixes.command(*found.record.command)} in {found.record.cwd}"
     if not confirm(f"{found.path} was not written by you on this machine. It would run {recorded}."):
         raise CkptError(
             "untrusted_record",
@@ -175,7 +208,7 @@ def _warn_of_limits(plan: Plan, attempts: Attempts) -> None:
             f"No argument of the command names {plan.record.earlier_runs[0]}. Checkpoints still go to the new folder, "
             "but if the script has the old one written into it, its own writes and deletions go there."
         )
-    if plan.changes.precision_until_step and plan.choice.checkpoint.framework != "trainer":
+    if plan.changes.precision_until_step and not choose.support_for(plan.choice.checkpoint).saves_on_request:
         attempts.warn(
             f"Only the script can save its state, so fp32 lasts until its first save "
             f"at or after step {plan.changes.precision_until_step}."

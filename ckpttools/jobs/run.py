@@ -22,13 +22,23 @@ def run(
     quick: bool = False,
     stdout_to_stderr: bool = False,
     say: Callable[[str], None] = lambda _: None,
+    alert: Callable[[str], None] | None = None,
 ) -> TrainingResult:
     """Start a training from the current folder, with its command recorded so that `resume` needs none.
 
-    With `auto`, a training that dies is rolled back and resumed in a new folder beside its own. `say` gets each
-    message as it arises. A training that fails is a result; `CkptError` is for one that could not be run as asked.
+    A training that fails is a result; `CkptError` is for one that could not be run as asked.
+
+    Args:
+        command: The program and its arguments.
+        auto: Watch the training; when it dies, roll back and try a remedy.
+        max_attempts: The launches that `auto` may use.
+        grace_seconds: How long the ranks get to stop before they are killed.
+        quick: Judge checkpoints as `doctor` does with `quick`.
+        stdout_to_stderr: Send the training's standard output to standard error.
+        say: Gets each message as it arises.
+        alert: Gets the warnings and the command that is about to run, in place of `say`.
     """
-    how = Supervision(auto, max_attempts, grace_seconds, quick, stdout_to_stderr, say, reshard_for_launch)
+    how = Supervision(auto, max_attempts, grace_seconds, quick, stdout_to_stderr, say, alert or say, reshard_for_launch)
     words = check_words(command)
     if not words:
         raise UsageError("No command was given.", "Put it after `--`: `ckpt run -- python train.py`.")

@@ -12,7 +12,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckpttools.errors import CkptError, OutputError, UsageError
+from ckpttools.fixes import command
 from ckpttools.health.report import RunReport
+from ckpttools.log import Log
 from ckpttools.resuming import choose, escalate, run_folder
 from ckpttools.resuming.changes import Changes
 from ckpttools.resuming.choose import Choice
@@ -24,8 +26,10 @@ from ckpttools.resuming.record import IN_RUN, OWN_FOLDER, WHERE_STARTED, Record,
 from ckpttools.resuming.result import Attempt, TrainingResult
 from ckpttools.resuming.supervise import Ending, Launch, supervise
 from ckpttools.resuming.watch import Watch
+from ckpttools.runs.framework import ResumeSupport
+from ckpttools.runs.frameworks import framework_named
 from ckpttools.tensors.stream import Progress
-from ckpttools.wording import command, counted
+from ckpttools.wording import counted
 
 _STDERR = 2
 _REMEDIES_THAT_MAY_NOT_APPLY = ("cannot_split", "no_gradient_checkpointing")
@@ -33,7 +37,7 @@ _REMEDIES_THAT_MAY_NOT_APPLY = ("cannot_split", "no_gradient_checkpointing")
 
 @dataclass(frozen=True)
 class Supervision:
-    """`say` gets each message as it arises. `reshard` writes a checkpoint for a rank count, and returns warnings."""
+    """How a training is watched. `reshard` writes a checkpoint for a rank count, and returns warnings."""
 
     auto: bool
     max_attempts: int
@@ -41,6 +45,7 @@ class Supervision:
     quick: bool
     stdout_to_stderr: bool
     say: Callable[[str], None]
+    alert: Callable[[str], None]
     reshard: Callable[[Path, Path, int], list[str]]
 
     def __post_init__(self) -> None:
@@ -54,24 +59,22 @@ class Attempts:
     def __init__(self, how: Supervision) -> None:
         self._how = how
         self._done: list[Attempt] = []
-        self._warnings: list[str] = []
+        self._log = Log(listener=lambda entry: how.alert(f"Warning: {self._log.text_of(entry)}"))
         self._watch = Watch()
         self._reports: dict[Path, RunReport | None] = {}
         self._too_late: set[Path] = set()
         self._ranks_were_reported = False
 
     def warn(self, message: str) -> None:
-        if message not in self._warnings:
-            self._warnings.append(message)
-            self._how.say(f"Warning: {message}")
+        self._log.warn(message)
 
     def examine(self, run: Path, progress: Progress | None = None) -> RunReport | None:
         if run not in self._reports:
-            self._reports[run] = choose.examine(run, quick=self._how.quick, progress=progress)
+            self._reports[run] = choose.examine(run, self._log, quick=self._how.quick, progress=progress)
         return self._reports[run]
 
     def last_good(self, runs: list[Path], changes: Changes) -> Choice | None:
-        """From the newest run that has one: a resumed run may have rotated away its link to where it began."""
+        """Choose from the newest run that has a good save. A resumed one may have rotated away where it began."""
         fp16 = changes.precision is None
         found = (choose.last_good(run, self.examine(run), stays_in_fp16=fp16, too_late=self._too_late) for run in runs)
         return next(filter(None, found), None)
@@ -80,7 +83,9 @@ class Attempts:
         self._announce(plan, "Would resume")
         save = plan.choice.checkpoint
         planned = Attempt(plan.command(), save.step, save.path, plan.choice.reason, plan.changes, "planned", "planned")
-        return TrainingResult("planned", 0, plan.output, plan.record.cwd, (planned,), None, tuple(self._warnings), True)
+        return TrainingResult(
+            "planned", 0, plan.output, plan.record.cwd, (planned,), None, tuple(self._log.warnings), True
+        )
 
     def start(self, record: Record) -> TrainingResult:
         """Train from scratch."""
@@ -104,10 +109,10 @@ class Attempts:
             return self._result(record, ending, None, "It saved no checkpoint to go back to.")
         self._distrust_saves(seen)
         report = self.examine(record.run)
-        framework = report.checkpoints[-1].framework if report else ""
-        step = self._next_step(record, [record.run], framework, ending, seen)
+        support = framework_named(report.checkpoints[-1].framework).resume if report else None
+        step = self._next_step(record, [record.run], support, ending, seen)
         if isinstance(step, str):
-            return self._result(record, ending, framework, step)
+            return self._result(record, ending, support, step)
         resumed = replace(record, earlier_runs=(record.run,), changes=step[0])
         return self.resume(make_plan(resumed, run_folder.default_output(record.run), step[1], None, auto=True))
 
@@ -115,22 +120,24 @@ class Attempts:
         runs = list(plan.record.earlier_runs)
         while True:
             plan, ending, seen = self._resume_once(plan)
-            framework = plan.choice.checkpoint.framework
+            support = choose.support_for(plan.choice.checkpoint)
             if ending.outcome == "handed_over":
-                choice = choose.as_asked(plan.output, choose.examine(plan.output, quick=True), None, seen.hand_over)
+                choice = choose.as_asked(
+                    plan.output, choose.examine(plan.output, self._log, quick=True), None, seen.hand_over
+                )
                 changes = replace(plan.changes, precision=None, precision_until_step=None)
                 plan = self._replan(plan, changes, replace(choice, reason=f"{plan.changes.precision} ends here"))
                 continue
             if not self._how.auto or ending.outcome in ("finished", "interrupted"):
-                return self._result(plan.record, ending, framework)
+                return self._result(plan.record, ending, support)
             self._distrust_saves(seen)
             if seen.death and seen.precision == "fp32" and seen.death.onset <= plan.choice.checkpoint.step + 1:
                 # No remedy reaches a checkpoint that is dead on its first step in fp32.
                 self._too_late |= {run / plan.staged.relative_to(plan.output) for run in (plan.output, *runs)}
             self._reports.pop(plan.output, None)
-            step = self._next_step(plan.record, [plan.output, *runs], framework, ending, seen)
+            step = self._next_step(plan.record, [plan.output, *runs], support, ending, seen)
             if isinstance(step, str):
-                return self._result(plan.record, ending, framework, step)
+                return self._result(plan.record, ending, support, step)
             changes, choice = step
             aside = run_folder.set_aside(plan.output, len(self._done))
             self._too_late = {_moved(path, plan.output, aside) for path in self._too_late}
@@ -178,10 +185,10 @@ class Attempts:
         say(f"  Output:  {_short(plan.output)}")
         if plan.record.cwd != Path.cwd():
             say(f"  Run in:  {plan.record.cwd}")
-        say(f"  Command: {shlex.join(plan.command())}")
+        self._how.alert(f"  Command: {shlex.join(plan.command())}")
 
     def _stage(self, plan: Plan) -> list[Path]:
-        """Returns what was put into the new folder."""
+        """Put the checkpoint into the new folder, and return all that is then in it."""
         source, staged = plan.choice.checkpoint.path, plan.staged
         if source == staged:
             return []
@@ -205,7 +212,7 @@ class Attempts:
         return list(plan.output.iterdir())
 
     def _reshard(self, plan: Plan, world_size: int) -> None:
-        """By way of links, so that a bare tag does not bring along the loose files of the run around it."""
+        """Reshard by way of links, so that a bare tag does not bring along the files of the run around it."""
         save = plan.choice.checkpoint
         (plan.output / OWN_FOLDER).mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=plan.output / OWN_FOLDER) as work:
@@ -263,9 +270,9 @@ class Attempts:
             self._too_late |= choose.saved_since(seen.death.onset, seen.save_steps)
 
     def _next_step(
-        self, record: Record, runs: list[Path], framework: str, ending: Ending, seen: Observed
+        self, record: Record, runs: list[Path], support: ResumeSupport | None, ending: Ending, seen: Observed
     ) -> tuple[Changes, Choice] | str:
-        """What to try next and from where, or why there is nothing."""
+        """Return what to try next and from where, or why there is nothing."""
         failures = [attempt for attempt in self._done if attempt.outcome != "handed_over"]
         if len(failures) >= self._how.max_attempts:
             return f"Gave up after {counted(len(failures), 'attempt')}; `--max-attempts` allows more."
@@ -273,7 +280,7 @@ class Attempts:
         if ending.outcome in escalate.NUMERICAL:
             changes = escalate.after_numerical_death(record.changes, seen.precision)
         elif ending.outcome == "out_of_memory":
-            changes = escalate.after_running_out_of_memory(record.changes, seen, can_split=self._can_split(framework))
+            changes = escalate.after_running_out_of_memory(record.changes, seen, can_split=self._can_split(support))
         elif ending.outcome == "refused":
             changes = escalate.after_refused_remedy(record.changes, self._done[-2].changes)
         if changes is None:
@@ -281,16 +288,22 @@ class Attempts:
         choice = self.last_good(runs, changes)
         if choice is None:
             return "No good checkpoint is left to go back to."
+        if unreadable := choose.unreadable_after(choice, self.examine(runs[0])):
+            self.warn(unreadable.message)
         crashed_twice = [attempt.outcome for attempt in failures[-2:]] == ["crashed", "crashed"]
         if crashed_twice and choice.checkpoint.step == failures[-1].step:
             return "It crashed twice in a row without reaching a new checkpoint."
         return changes, choice
 
-    def _can_split(self, framework: str) -> bool:
-        return framework != "accelerate" and all(attempt.outcome != "refused" for attempt in self._done)
+    def _can_split(self, support: ResumeSupport | None) -> bool:
+        return (support is None or support.controls_batch) and all(
+            attempt.outcome != "refused" for attempt in self._done
+        )
 
-    def _result(self, record: Record, ending: Ending, framework: str | None, gave_up: str = "") -> TrainingResult:
-        advice = " ".join(filter(None, (gave_up, _advice(record, ending.outcome, framework)))) or None
+    def _result(
+        self, record: Record, ending: Ending, support: ResumeSupport | None, gave_up: str = ""
+    ) -> TrainingResult:
+        advice = " ".join(filter(None, (gave_up, _advice(record, ending.outcome, support)))) or None
         status = (ending.exit_status if ending.outcome in ("crashed", "out_of_memory") else 0) or 1
         return TrainingResult(
             ending.outcome,
@@ -299,11 +312,11 @@ class Attempts:
             record.cwd,
             tuple(self._done),
             advice,
-            tuple(self._warnings),
+            tuple(self._log.warnings),
         )
 
 
-def _advice(record: Record, outcome: str, framework: str | None) -> str:
+def _advice(record: Record, outcome: str, support: ResumeSupport | None) -> str:
     changes = record.changes
     if outcome == "finished":
         return ""
@@ -314,10 +327,10 @@ def _advice(record: Record, outcome: str, framework: str | None) -> str:
         return f"Try {command(*again, '--fp32', '--lr-scale', f'{changes.lr_scale / 2:g}')}."
     if outcome not in ("out_of_memory", "refused"):
         return f"To go on from the last good step, run {command(*again)}."
-    if framework == "accelerate":
+    if support is not None and not support.controls_batch:
         return (
-            f"Try {command(*again, '--gradient-checkpointing')}, or `--bf16`. `--split-batch` cannot reach an "
-            "Accelerate loop: lower the batch size and raise the accumulation with the script's own flags."
+            f"Try {command(*again, '--gradient-checkpointing')}, or `--bf16`. `--split-batch` cannot reach the "
+            "script's loop: lower the batch size and raise the accumulation with the script's own flags."
         )
     return (
         f"Try {command(*again, '--split-batch', changes.split_batch * 2)}, which keeps the global batch, "
@@ -326,7 +339,7 @@ def _advice(record: Record, outcome: str, framework: str | None) -> str:
 
 
 def _folder_for_first_hook(cwd: Path) -> Path:
-    """The run folder is not known yet. Other nodes see the working directory, but not this node's /tmp."""
+    """Make a folder for the hook while the run's is not known. Other nodes see the working directory, not /tmp."""
     is_usable = os.access(cwd, os.W_OK) and os.pathsep not in str(cwd)
     return Path(tempfile.mkdtemp(prefix=".ckpt-hook-", dir=cwd if is_usable else None))
 

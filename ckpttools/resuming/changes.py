@@ -10,10 +10,15 @@ Precision = Literal["fp32", "bf16"]
 
 @dataclass(frozen=True)
 class Changes:
+    """What a resume changes. The defaults change nothing."""
+
     lr_scale: float = 1.0
+    """The factor on the script's own learning rate."""
     precision: Precision | None = None
     precision_until_step: int | None = None
+    """The step at which the script's own precision returns."""
     split_batch: int = 1
+    """The number of parts that each micro-batch is split in."""
     gradient_checkpointing: bool = False
     global_batch: int | None = None
     """Set once the rank count has changed, since the script's own settings then give another one."""
@@ -30,7 +35,7 @@ class Changes:
         return ", ".join(part for part in parts if isinstance(part, str)) or "no changes"
 
     def flags(self, step: int) -> list[str]:
-        """The arguments of `ckpt resume` that ask for these changes from `step`."""
+        """Return the arguments of `ckpt resume` that ask for these changes from `step`."""
         flags = []
         if self.precision_until_step is not None:
             flags += ["--fp32-steps", str(self.precision_until_step - step)]

@@ -3,64 +3,77 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckpttools.errors import CkptError, NotFoundError, UnsupportedError
-from ckpttools.health.report import CheckpointReport, RunReport, errors_in
-from ckpttools.health.run import TRAINING_FAULTS, examine_run
-from ckpttools.health.saves import find_saves
+from ckpttools.errors import NotFoundError, StorageError, UnsupportedError
+from ckpttools.fixes import UseOption, command
+from ckpttools.health.report import TRAINING_FAULTS, CheckpointReport, RunReport, errors_in
+from ckpttools.health.run import examine_run
+from ckpttools.log import Log
 from ckpttools.resuming.record import IN_RUN, WHERE_STARTED, read_record
+from ckpttools.runs.find import find_saves, run_around
+from ckpttools.runs.framework import ResumeSupport
+from ckpttools.runs.frameworks import FRAMEWORKS, framework_named
+from ckpttools.storage.catalog import Folder
+from ckpttools.storage.retry import is_denied
+from ckpttools.storage.stores import disk_catalog
 from ckpttools.tensors.stream import Progress
-from ckpttools.wording import command, listed
-
-_FRAMEWORKS = ("trainer", "accelerate", "deepspeed")
+from ckpttools.wording import listed
 
 
 @dataclass(frozen=True)
 class Choice:
-    """`run` is the folder that holds `checkpoint`."""
+    """The checkpoint to go on from, with the run folder that holds it and why it was chosen."""
 
     run: Path
     checkpoint: CheckpointReport
     reason: str
 
 
-def saved_in(run: Path) -> list[Path]:
-    return [save.path for save in find_saves(run)]
+def folder_now(path: Path, log: Log | None = None) -> Folder:
+    """Return a new view of a folder, since a training keeps changing it."""
+    return disk_catalog(log or Log()).folder(path)
+
+
+def saved_in(run: Path, log: Log | None = None) -> list[Path]:
+    folder = folder_now(run, log)
+    status = folder.catalog.status(run)
+    return [save.path for save in find_saves(folder)] if status and status.is_folder else []
 
 
 def saved_in_any(runs: Iterable[Path]) -> set[Path]:
-    """An earlier run may be gone, or out of reach."""
+    """Return the saves of all the runs. An earlier one may be gone, or closed to this user."""
     found: set[Path] = set()
     for run in runs:
-        with suppress(CkptError, OSError):
+        try:
             found.update(saved_in(run))
+        except StorageError as error:
+            if not is_denied(error):
+                raise
     return found
 
 
-def examine(run: Path, *, quick: bool, progress: Progress | None = None) -> RunReport | None:
-    return examine_run(run, quick=quick, progress=progress) if saved_in(run) else None
+def examine(run: Path, log: Log, *, quick: bool, progress: Progress | None = None) -> RunReport | None:
+    return examine_run(folder_now(run, log), log, quick=quick, progress=progress) if saved_in(run, log) else None
 
 
 def locate_run(given: Path | None) -> tuple[Path, Path | None]:
-    """The run folder, and the checkpoint if that is what was named."""
-    path = _run_started_here() if given is None else given.resolve()
-    if not path.is_dir():
+    """Return the run folder, and the checkpoint if that is what was named."""
+    disk = disk_catalog(Log())
+    path = _run_started_here() if given is None else disk.real_path(disk.open(given).path)
+    if (status := disk.status(path)) is None or not status.is_folder:
         raise NotFoundError("not_a_run", f"{path} is not a folder.", "Name the training's output folder.", path)
     named = next((save for save in saved_in(path) if path.is_relative_to(save)), None)
     if named is not None and saved_in(named.parent) == [named.parent]:  # The tag inside a checkpoint.
         named = named.parent
-    run = path if named is None else named.parent
-    # Accelerate's automatic naming saves one level down, in a folder that may hold nothing else.
-    is_automatic = run.name == "checkpoints" and any(run.glob("checkpoint_[0-9]*"))
-    return run.parent if is_automatic else run, named
+    inside = named or next((save for save in saved_in(path) if save.parent == path), None)
+    return run_around(folder_now(inside)).path if inside else path, named
 
 
 def _run_started_here() -> Path:
     here = Path.cwd()
-    if (here / IN_RUN).exists():
+    if folder_now(here).catalog.exists(here / IN_RUN):
         return here
     found = read_record(here / WHERE_STARTED)
     if found and found.record.run is not None:
@@ -74,7 +87,7 @@ def _run_started_here() -> Path:
 def last_good(
     run: Path, report: RunReport | None, *, stays_in_fp16: bool, too_late: Collection[Path] = ()
 ) -> Choice | None:
-    """`too_late` are the saves made after the watch saw the run start to die."""
+    """Choose the newest save to resume from. `too_late` are those made after the watch saw the run start to die."""
     saves = report.checkpoints if report else []
     usable = [save for save in saves if save.status == "good" and save.resumable and save.path not in too_late]
     calm = [save for save in usable if not (stays_in_fp16 and save.recent_overflow)]
@@ -87,6 +100,16 @@ def last_good(
     return Choice(
         run, chosen, f"it is the last good one before step {later[0].step} ({_objection(later[0], too_late)})"
     )
+
+
+def unreadable_after(choice: Choice, report: RunReport | None) -> StorageError | None:
+    """Return the error for a newer save that could not be read, and so may be the last good one."""
+    later = (save for save in (report.checkpoints if report else []) if save.step > choice.checkpoint.step)
+    failed = next((found for save in later for found in errors_in(save.findings) if found.code == "read_failed"), None)
+    if failed is None:
+        return None
+    without = UseOption("To do without that checkpoint, pass {}.", "step", choice.checkpoint.step)
+    return StorageError(failed.code, failed.message, ("Check its permissions and its mount.", without), failed.file)
 
 
 def _objection(save: CheckpointReport, too_late: Collection[Path]) -> str:
@@ -112,15 +135,16 @@ def as_asked(run: Path, report: RunReport | None, step: int | None, path: Path |
     return Choice(run, chosen, "you asked for it")
 
 
-def require_supported(choice: Choice) -> None:
-    save = choice.checkpoint
-    if save.framework not in _FRAMEWORKS:
+def support_for(save: CheckpointReport) -> ResumeSupport:
+    """Return what a resume can change under the save's framework. Raises if ckpt cannot resume that."""
+    framework = framework_named(save.framework)
+    if framework.resume is None:
+        supported = listed(known.title for known in FRAMEWORKS if known.resume)
+        message = f"{save.path} was saved by {framework.title}; ckpt resumes {supported}."
         raise UnsupportedError(
-            "unsupported_framework",
-            f"{save.path} was saved by {save.framework}; ckpt resumes Trainer, Accelerate and DeepSpeed.",
-            "Give that checkpoint to the script yourself.",
-            save.path,
+            "unsupported_framework", message, "Give that checkpoint to the script yourself.", save.path
         )
+    return framework.resume
 
 
 def no_good_checkpoint(run: Path, report: RunReport | None) -> NotFoundError:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ckpttools.errors import NotFoundError, UnsupportedError, UsageError
-from ckpttools.wording import command as as_typed
+from ckpttools.fixes import command as command_line
 
 _PYTHON = re.compile(r"python[\d.]*")
 _RANKS_PER_NODE = {"torchrun": "--nproc-per-node", "deepspeed": "--num-gpus", "accelerate": "--num-processes"}
@@ -39,7 +39,7 @@ def require_runnable(command: Sequence[str], cwd: Path, *, needs_hook: bool) -> 
         raise UsageError("sbatch returns before the training starts.", "Put the `ckpt` line inside the batch script.")
     if needs_hook and (flag := flag_that_skips_hook(command)):
         message = f"Python's {flag} flag would keep ckpt's hook from loading."
-        raise UnsupportedError("hook_not_loaded", message, f"Take it out of {as_typed(*command)}.")
+        raise UnsupportedError("hook_not_loaded", message, f"Take it out of {command_line(*command)}.")
 
 
 def require_single_supervisor() -> None:

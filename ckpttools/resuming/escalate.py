@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ckpttools.health.report import RunReport, errors_in
-from ckpttools.health.run import TRAINING_FAULTS
+from ckpttools.health.report import TRAINING_FAULTS, RunReport, errors_in
 from ckpttools.resuming.changes import Changes
 from ckpttools.resuming.observed import Observed
 
@@ -17,14 +16,14 @@ def died_of_numerics(report: RunReport) -> bool:
 
 
 def after_numerical_death(changes: Changes, precision: str | None) -> Changes:
-    """First half the rate, which costs no memory; then fp32; then half the rate again each time."""
+    """Return the next remedy: first half the rate, which costs no memory, then fp32, then half the rate again."""
     if changes.lr_scale < 1 and precision != "fp32":
         return replace(changes, precision="fp32", precision_until_step=None)
     return replace(changes, lr_scale=changes.lr_scale / 2)
 
 
 def after_running_out_of_memory(changes: Changes, seen: Observed, *, can_split: bool) -> Changes | None:
-    """A smaller micro-batch while there is one, then gradient checkpointing. None when nothing is left."""
+    """Return a smaller micro-batch while there is one, then gradient checkpointing, and then None."""
     # Where the launch died before its first step, the hook will say so if a remedy does not apply.
     if can_split and seen.micro_batch != 1:
         return replace(changes, split_batch=changes.split_batch * 2)
@@ -34,7 +33,7 @@ def after_running_out_of_memory(changes: Changes, seen: Observed, *, can_split: 
 
 
 def after_refused_remedy(changes: Changes, before: Changes) -> Changes | None:
-    """The script could not take the remedy for memory that was added to `before`."""
+    """Return what to try once the script could not take the remedy for memory that was added to `before`."""
     if changes.split_batch > before.split_batch and not before.gradient_checkpointing:
         return replace(before, gradient_checkpointing=True)
     return None

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ckpttools.errors import UnsupportedError
 from ckpttools.resuming.changes import Changes
-from ckpttools.resuming.choose import Choice, require_supported, saved_in_any
+from ckpttools.resuming.choose import Choice, saved_in_any, support_for
 from ckpttools.resuming.hook.paths import redirect_arguments
 from ckpttools.resuming.hook.settings import Settings
 from ckpttools.resuming.ranks import global_batch_to_keep, may_hide_ranks
@@ -16,7 +16,7 @@ from ckpttools.resuming.record import Record
 
 @dataclass(frozen=True)
 class Plan:
-    """`record` describes the new run. `world_size` is the launch's rank count, as far as it is known."""
+    """One launch. `record` describes the new run, and `world_size` is its rank count, where known."""
 
     record: Record
     output: Path
@@ -66,13 +66,12 @@ class Plan:
 
 
 def make_plan(record: Record, output: Path, choice: Choice, world_size: int | None, *, auto: bool) -> Plan:
-    """Raises if the changes cannot be made from this checkpoint."""
-    require_supported(choice)
+    """Plan a launch. Raises if the changes cannot be made from this checkpoint."""
     save, changes = choice.checkpoint, record.changes
-    if changes.split_batch > 1 and save.framework == "accelerate":
+    if not support_for(save).controls_batch and changes.split_batch > 1:
         raise UnsupportedError(
             "cannot_split",
-            "An Accelerate loop sets its own batch size and data position, so ckpt cannot split its micro-batch.",
+            "This script's loop sets its own batch size and data position, so ckpt cannot split its micro-batch.",
             "Lower the batch size and raise the accumulation with the script's own flags, in the command after `--`.",
         )
     if changes.precision_until_step is not None and save.step >= changes.precision_until_step:

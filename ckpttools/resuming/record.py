@@ -18,8 +18,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ckpttools.errors import DamagedError, UnsupportedError
+from ckpttools.errors import DamagedError, StorageError, UnsupportedError
+from ckpttools.log import Log
+from ckpttools.models.file_roles import is_open_to_us
 from ckpttools.resuming.changes import Changes
+from ckpttools.storage.retry import is_denied
+from ckpttools.storage.stores import disk_catalog
 from ckpttools.storage.text import json_bytes, read_json_object
 
 RECORD_VERSION = 1
@@ -32,8 +36,9 @@ _REPLACE = "Delete it, and give the training command after `--`."
 
 @dataclass(frozen=True)
 class Record:
-    """`command` is as the user typed it, so it may name any of `earlier_runs`, which are listed newest first.
+    """How a run was launched.
 
+    `command` is as the user typed it, so it may name any of `earlier_runs`, which are listed newest first.
     `world_size` is the rank count that the run trains on, where that was seen or stated.
     """
 
@@ -53,16 +58,24 @@ class FoundRecord:
 
 
 def write_record(record: Record, path: Path) -> None:
-    """Readable by its owner alone, since a command line may hold a token."""
+    """Write a record that its owner alone can read, since a command line may hold a token."""
     fields = _fields(record)
     path.parent.mkdir(exist_ok=True)
     _write_private(path, json_bytes(fields | {"signature": _signature(fields, create_key=True)}))
 
 
 def read_record(path: Path) -> FoundRecord | None:
-    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+    disk = disk_catalog(Log())
+    try:
+        status = disk.status(path)
+    except StorageError as error:
+        if not is_denied(error):
+            raise
+        status = None
+    # Another user's record is theirs alone.
+    if status is None or not status.is_file or not os.access(path, os.R_OK):
         return None
-    fields = read_json_object(path)
+    fields = read_json_object(disk.file(path))
     version = fields.get("version")
     if version != RECORD_VERSION:
         message = f"{path} is a record of version {version!r}, and this ckpt reads version {RECORD_VERSION}."
@@ -77,10 +90,12 @@ def read_record(path: Path) -> FoundRecord | None:
 
 
 def record_for(run: Path) -> FoundRecord | None:
-    """The run's own record, or else that of a launch from here or of a resume beside it."""
+    """Return the run's own record, or else that of a launch from here or of a resume beside it."""
     if own := read_record(run / IN_RUN):
         return own
-    beside = [folder / IN_RUN for folder in run.parent.glob("*-resume-*") if os.path.isfile(folder / IN_RUN)]
+    around = disk_catalog(Log()).folder(run.parent)
+    later = (folder for folder in around.subfolders if "-resume-" in folder.name) if is_open_to_us(around) else ()
+    beside = [folder.path / IN_RUN for folder in later if is_open_to_us(folder) and folder.holds(folder.path / IN_RUN)]
     for path in (WHERE_STARTED, *sorted(beside, key=os.path.getmtime, reverse=True)):
         with suppress(DamagedError, UnsupportedError):
             found = read_record(path)
@@ -126,7 +141,7 @@ def _texts(value: object) -> tuple[str, ...]:
 
 
 def _signature(fields: dict[str, Any], *, create_key: bool) -> str | None:
-    """None where the user has no key and none can be kept."""
+    """Sign the fields. Returns None where the user has no key and none can be kept."""
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     key_file = Path(state, "ckpttools", "record.key")
     try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 import os
 import re
 import shutil
@@ -11,36 +12,43 @@ from contextlib import suppress
 from pathlib import Path
 
 from ckpttools.errors import OutputError
-from ckpttools.layouts.run_names import TRAINER_CHECKPOINT, TRAINER_STATE
+from ckpttools.resuming.choose import folder_now
 from ckpttools.resuming.record import OWN_FOLDER
-from ckpttools.storage.text import json_bytes, read_json_object
+from ckpttools.runs.frameworks.trainer import TRAINER_CHECKPOINT, TRAINER_STATE, trainer_state
+from ckpttools.storage.text import json_bytes, open_text
 
 _TENSOR_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors", ".distcp")
 _LARGEST_COPY_BYTES = 50_000_000
 
 
+def absolute(path: Path) -> Path:
+    return folder_now(path).catalog.real_path(path)
+
+
 def default_output(run: Path) -> Path:
     stem = re.sub(r"-resume-\d+$", "", run.name)
     candidates = (run.parent / f"{stem}-resume-{number}" for number in itertools.count(1))
-    return next(path for path in candidates if not os.path.lexists(path))
+    return next(path for path in candidates if not folder_now(run).catalog.exists(path))
 
 
 def require_usable(output: Path, runs: Sequence[Path], checkpoints: Iterable[Path]) -> None:
     fix = "Pass `--output` a new or empty folder."
     if output in runs or any(output.is_relative_to(checkpoint) for checkpoint in checkpoints):
         raise OutputError("output_is_source", f"{output} is part of the old run, which is never written.", fix, output)
-    if os.path.lexists(output) and (not output.is_dir() or any(output.iterdir())):
+    folder = folder_now(output)
+    status = folder.catalog.status(output)
+    if folder.catalog.exists(output) and (status is None or not status.is_folder or folder.names):
         raise OutputError("output_exists", f"{output} exists and is not an empty folder.", fix, output)
     if os.pathsep in str(output):
         raise OutputError("bad_output", f"{output} has a {os.pathsep!r}, which PYTHONPATH cannot carry.", fix, output)
 
 
 def link_checkpoint(source: Path, target: Path) -> None:
-    """Real folders, links to tensor files, and copies of the small files that a script might write again."""
-    for parent, _, names in os.walk(source, followlinks=True):
-        folder = target / Path(parent).relative_to(source)
+    """Make real folders, links to tensor files, and copies of the small files that a script might rewrite."""
+    for part in folder_now(source).walk(lambda _: True):
+        folder = target / part.path.relative_to(source)
         folder.mkdir(parents=True, exist_ok=True)
-        for file in (Path(parent, name) for name in names):
+        for file in (part.path / name for name in part.file_names):
             if file.suffix not in _TENSOR_SUFFIXES and file.is_file() and file.stat().st_size <= _LARGEST_COPY_BYTES:
                 shutil.copyfile(file, folder / file.name)
                 continue
@@ -57,13 +65,11 @@ def name_latest(tag_folder: Path) -> None:
 
 
 def carry_best_checkpoint(staged: Path, source: Path) -> None:
-    """Trainer remembers its best checkpoint by path, and expects to find it in the folder that it rotates."""
-    if not (staged / TRAINER_STATE).is_file():
+    """Link Trainer's best checkpoint too. It remembers that by path, and expects it in the folder that it rotates."""
+    if not isinstance(named := trainer_state(folder_now(staged)).get("best_model_checkpoint"), str):
         return
-    state = read_json_object(staged / TRAINER_STATE)
-    named = state.get("best_model_checkpoint")
-    if not isinstance(named, str):
-        return
+    with open_text(folder_now(staged).file(TRAINER_STATE)) as text:
+        state = json.load(text)
     name = Path(named).name
     exists = TRAINER_CHECKPOINT.fullmatch(name) and (source.parent / name).is_dir()
     if exists and not (staged.parent / name).exists():

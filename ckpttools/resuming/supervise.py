@@ -14,13 +14,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ckpttools.errors import CkptError, NotFoundError
+from ckpttools.fixes import command
 from ckpttools.resuming import processes
-from ckpttools.resuming.choose import saved_in_any
+from ckpttools.resuming.choose import saved_in
 from ckpttools.resuming.hook_folder import HookFolder
 from ckpttools.resuming.observed import Observed
 from ckpttools.resuming.processes import LAUNCH_VARIABLE, Family, send
 from ckpttools.resuming.signals import NOTICES, STOPPING, collecting_signals
-from ckpttools.wording import command, listed
+from ckpttools.wording import listed
 
 _POLL_SECONDS = 0.25
 _SCAN_SECONDS_BEFORE_TRAINING, _SCAN_SECONDS = 0.25, 5
@@ -153,7 +154,11 @@ def _read_events(launch: Launch, seen: Observed) -> None:
 
 def _saves(launch: Launch) -> set[Path]:
     settings = launch.hook.settings
-    return saved_in_any(map(Path, filter(None, (settings.run, *settings.earlier_runs))))
+    found: set[Path] = set()
+    for run in filter(None, (settings.run, *settings.earlier_runs)):
+        with suppress(CkptError):  # A failing mount is no reason for the guard to stop a training.
+            found.update(saved_in(Path(run)))
+    return found
 
 
 def _hook_is_missing(launch: Launch, pids: list[int], saves_at_start: set[Path]) -> CkptError | None:

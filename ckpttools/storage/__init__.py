@@ -1,1 +1,1 @@
-"""Files: reads that retry, staged atomic output, Hub downloads."""
+"""Where files live: stores, one job's listing of them, reads that retry, and text."""

@@ -7,14 +7,35 @@ import os
 import threading
 from contextlib import suppress
 from pathlib import Path
+from typing import Protocol
+
+from ckpttools.storage import libc
+from ckpttools.storage.memory_file import MemoryFile, is_in_memory
 
 PAGE_BYTES = 4096
+
+
+class Sink(Protocol):
+    """A new file of known size. Many threads write to it at once."""
+
+    def write_pages(self, offset: int, data: memoryview) -> None:
+        """Write a window whose offset and buffer both start on a page boundary."""
+
+    def write(self, offset: int, data: bytes | memoryview) -> None:
+        """Write bytes at any offset."""
+
+    def finish(self) -> None:
+        """Return once the file is stored durably. Called once, after the last write."""
+
+    def close(self) -> None:
+        """Release the file, finished or not. May be called again."""
 
 
 class SinkFile:
     """A new file of known size, filled by positioned writes. `finish` returns once it is on disk.
 
     On a local disk, whole pages bypass the page cache: that saves a copy and leaves the user's memory alone.
+    On tmpfs, `MemoryFile` lets more threads write than the file's lock would.
     Elsewhere each write starts its own write-back, so the final sync has little left to do.
     """
 
@@ -25,10 +46,14 @@ class SinkFile:
         self._buffered: int | None = None
         self._direct: int | None = None
         self._direct_works = True
+        self._in_memory: MemoryFile | None = None
 
     def write_pages(self, offset: int, data: memoryview) -> None:
         """Like `write`, for an offset and a buffer that both start on a page boundary."""
         self._open()
+        if self._in_memory is not None:
+            self._in_memory.write_pages(offset, data, self.write)
+            return
         done = 0
         if self._direct is not None and self._direct_works:
             try:
@@ -58,8 +83,10 @@ class SinkFile:
             self.close()
 
     def close(self) -> None:
+        if self._in_memory is not None:
+            self._in_memory.close()
         descriptors = (self._buffered, self._direct)
-        self._buffered = self._direct = None
+        self._buffered = self._direct = self._in_memory = None
         for descriptor in descriptors:
             if descriptor is not None:
                 os.close(descriptor)
@@ -73,12 +100,14 @@ class SinkFile:
                     self._reserve(self._buffered)
                     with suppress(OSError):
                         self._direct = os.open(self.path, os.O_WRONLY | os.O_DIRECT)
+                elif is_in_memory(self._buffered):
+                    self._in_memory = MemoryFile(self.path, self._nbytes)
             return self._buffered
 
     def _reserve(self, descriptor: int) -> None:
         """Writes into reserved space run side by side; writes that grow a file queue up."""
         try:
-            os.posix_fallocate(descriptor, 0, self._nbytes)
+            libc.fallocate(descriptor, self._nbytes)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise

@@ -5,94 +5,39 @@ from __future__ import annotations
 import errno
 import io
 import os
-import resource
-import stat
-import threading
-import time
-import weakref
-from collections import Counter, OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from ckpttools.errors import CkptError, NotFoundError, StorageError, damaged
-from ckpttools.wording import counted, listed
+from ckpttools.errors import StorageError, damaged
+from ckpttools.storage.retry import pause_or_raise, retrying
+from ckpttools.storage.store import Status, VersionChangedError
 
-TRANSIENT_ERRNOS = frozenset(
-    {errno.EFAULT, errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ENOMEM, errno.ETIMEDOUT, errno.EBUSY}
-)
-_PAUSES_SECONDS = (0.0, 0.01, 0.05, 0.2, 0.5, 1.0, 2.0)
+if TYPE_CHECKING:
+    from ckpttools.storage.catalog import Catalog
+
+Parsed = TypeVar("Parsed")
+
 _SMALLEST_READ_BYTES = 1 << 16
+# Headers, small records and the stripes of small tensors lie close together. A short read fetches the whole block.
+_SHORT_READ_BYTES = 1 << 12
+_BLOCK_BYTES = 1 << 14
+_MOST_BLOCKS = 2048
+_MOST_LEAPS = 8
 
 
-class RetryLog:
-    """The failed reads that were repeated during one job."""
-
-    def __init__(self) -> None:
-        self.failures: Counter[tuple[Path, int]] = Counter()
-        self._lock = threading.Lock()
-
-    def note(self, path: Path, error_number: int) -> None:
-        with self._lock:
-            self.failures[path, error_number] += 1
-
-    def warnings(self) -> list[str]:
-        if not self.failures:
-            return []
-        causes = sorted({errno.errorcode[number] for _, number in self.failures})
-        paths = sorted({str(path) for path, _ in self.failures})
-        return [
-            f"The storage is unreliable: retried {counted(self.failures.total(), 'read')} "
-            f"after {', '.join(causes)} in {listed(paths, 3)}."
-        ]
-
-
-_current_log: ContextVar[RetryLog | None] = ContextVar("retry_log", default=None)
-
-
-@contextmanager
-def logging_retries() -> Iterator[RetryLog]:
-    """Files opened inside this block report their retries to the log, from whichever thread reads them."""
-    log = RetryLog()
-    token = _current_log.set(log)
-    try:
-        yield log
-    finally:
-        _current_log.reset(token)
-
-
-class _IdleDescriptors:
-    """Open files between reads. The open-file limit is the process's, so one pool serves every job."""
+class ParseCache:
+    """Parsed files, kept for a job that would parse them again. The first to come stay until the budget is spent."""
 
     def __init__(self) -> None:
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._capacity = 4096 if limit == resource.RLIM_INFINITY else min(4096, limit // 2)
-        self._idle: OrderedDict[object, int] = OrderedDict()
-
-    # No lock: each step is one atomic dict operation, and `discard` may run inside garbage collection.
-    def take(self, owner: object) -> int | None:
-        return self._idle.pop(owner, None)
-
-    def give(self, owner: object, descriptor: int) -> None:
-        if self._idle.setdefault(owner, descriptor) != descriptor:
-            _close(descriptor)
-        elif len(self._idle) > self._capacity:
-            with suppress(KeyError):
-                _close(self._idle.popitem(last=False)[1])
-
-    def discard(self, owner: object) -> None:
-        if (descriptor := self.take(owner)) is not None:
-            _close(descriptor)
+        self.budget = 0
+        self.results: dict[tuple[SourceFile, object], Any] = {}
 
 
-def _close(descriptor: int) -> None:
-    with suppress(OSError):
-        os.close(descriptor)
-
-
-_pool = _IdleDescriptors()
+Blocks = OrderedDict[tuple["SourceFile", int], memoryview]
+"""The blocks that short reads last fetched, by file and number."""
 
 
 class SourceFile:
@@ -100,16 +45,13 @@ class SourceFile:
 
     start = 0
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, status: Status, catalog: Catalog) -> None:
         self.path = path
-        self._log = _current_log.get()
-        self._token = object()
-        weakref.finalize(self, _pool.discard, self._token)
-        status = self._status()
-        if not stat.S_ISREG(status.st_mode):
-            raise NotFoundError("not_a_file", f"{path} is not a regular file.", "Give the path of a file.", path)
-        self.size = status.st_size
-        self._version = (status.st_size, status.st_mtime_ns)
+        self.size = status.size
+        self.status = status
+        self.catalog = catalog
+        self._reader = catalog.store.reader(path, status)
+        self._last_short_read = self._leaps = 0
 
     @property
     def whole(self) -> SourceFile:
@@ -125,14 +67,47 @@ class SourceFile:
         return bytes(self.read(0, min(nbytes, self.size)))
 
     def read_into(self, offset: int, out: memoryview) -> None:
-        """Fill the bytes of `out`. After a failure the file is reopened and the reads are smaller."""
+        """Fill the bytes of `out`."""
+        if len(out) > _SHORT_READ_BYTES or not 0 <= offset <= self.size - len(out) or self._is_leaping(offset):
+            self._fill(offset, out)
+            return
+        done = 0
+        while done < len(out):
+            number, within = divmod(offset + done, _BLOCK_BYTES)
+            part = self._block(number)[within : within + len(out) - done]
+            out[done : done + len(part)] = part
+            done += len(part)
+
+    def _is_leaping(self, offset: int) -> bool:
+        """Return True once short reads keep lying far apart, as a column's do, so that blocks would be wasted."""
+        self._leaps = 0 if abs(offset - self._last_short_read) < _BLOCK_BYTES else self._leaps + 1
+        self._last_short_read = offset
+        return self._leaps > _MOST_LEAPS
+
+    def _block(self, number: int) -> memoryview:
+        blocks = self.catalog.blocks
+        if (block := blocks.get((self, number))) is None:
+            block = memoryview(bytearray(min(_BLOCK_BYTES, self.size - number * _BLOCK_BYTES)))
+            self._fill(number * _BLOCK_BYTES, block)
+            blocks[self, number] = block
+            if len(blocks) > _MOST_BLOCKS:
+                with suppress(KeyError):  # Other threads may have made room.
+                    blocks.popitem(last=False)
+        return block
+
+    def _fill(self, offset: int, out: memoryview) -> None:
+        """Read from the store. After a failure the file is reopened and the reads are smaller."""
         done = failures = 0
         most = total = len(out)
         while done < total:
             try:
-                count = self._read_once(offset + done, out[done : done + most])
+                count = self._reader.read_into(offset + done, out[done : done + most])
+            except VersionChangedError:
+                raise self._changed() from None
+            except FileNotFoundError as error:
+                raise removed_meanwhile(self.path) from error
             except OSError as error:
-                self._pause_or_raise(error, failures, offset + done)
+                pause_or_raise(error, failures, self.path, self.catalog.log, f" at byte {offset + done:,}")
                 failures += 1
                 most = max(_SMALLEST_READ_BYTES, most // 4)
                 continue
@@ -142,6 +117,18 @@ class SourceFile:
             done += count
             failures = 0
 
+    def parsed(self, parse: Callable[[SourceFile], Parsed], cost: Callable[[Parsed], int]) -> Parsed:
+        """Return `parse(self)`, from the job's cache if it is there. `cost` counts the records of a result."""
+        cache = self.catalog.cache
+        if (self, parse) in cache.results:
+            known: Parsed = cache.results[self, parse]
+            return known
+        result = parse(self)
+        if 0 < (spent := cost(result)) <= cache.budget:
+            cache.budget -= spent
+            cache.results[self, parse] = result
+        return result
+
     def require_range(self, offset: int, nbytes: int, what: str = "its data") -> None:
         if offset < 0 or nbytes < 0:
             raise damaged(self.path, f"gives an impossible position for {what}")
@@ -149,59 +136,27 @@ class SourceFile:
             raise damaged(self.path, f"is truncated: it stops {lacking:,} bytes before the end of {what}", "truncated")
 
     def require_unchanged(self) -> None:
-        self._require_version(self._status())
+        """Raise if the file has been written to. One that was only deleted leaves what was read of it valid."""
+        now = retrying(lambda: self.catalog.store.status(self.path), self.path, self.catalog.log)
+        if now is not None and now.version != self.status.version:
+            raise self._changed()
 
     def stream(self) -> io.BufferedReader:
-        """A seekable file object over these reads, for libraries that want one."""
+        """Return a seekable file object over these reads, for libraries that want one."""
         return io.BufferedReader(_Stream(self))
 
-    def _read_once(self, offset: int, out: memoryview) -> int:
-        descriptor = _pool.take(self._token)
-        is_new = descriptor is None
-        if descriptor is None:
-            descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            if is_new:
-                self._require_version(os.fstat(descriptor))
-            count = os.preadv(descriptor, [out], offset)
-        except BaseException:
-            _close(descriptor)
-            raise
-        _pool.give(self._token, descriptor)
-        return count
+    def _changed(self) -> StorageError:
+        fix = "Wait until the training or the copy has finished writing it, then run the command again."
+        return StorageError("source_changed", f"{self.path} changed while it was being read.", fix, self.path)
 
-    def _status(self) -> os.stat_result:
-        failures = 0
-        while True:
-            try:
-                return os.stat(self.path)
-            except OSError as error:
-                self._pause_or_raise(error, failures, 0)
-                failures += 1
 
-    def _require_version(self, status: os.stat_result) -> None:
-        if (status.st_size, status.st_mtime_ns) != self._version:
-            raise StorageError(
-                "source_changed",
-                f"{self.path} changed while it was being read.",
-                "Wait until the training or the copy has finished writing it, then run the command again.",
-                self.path,
-            )
-
-    def _pause_or_raise(self, error: OSError, failures: int, offset: int) -> None:
-        if error.errno not in TRANSIENT_ERRNOS:
-            raise unreadable(self.path, error) from error
-        if failures == len(_PAUSES_SECONDS):
-            raise StorageError(
-                "read_failed",
-                f"{self.path} could not be read at byte {offset:,} in {failures + 1} tries: {error.strerror}. "
-                "The storage is at fault; the content may be fine.",
-                "Check the mount or the disk, or copy the file to a local disk and use the copy.",
-                self.path,
-            ) from error
-        if self._log is not None and error.errno is not None:
-            self._log.note(self.path, error.errno)
-        time.sleep(_PAUSES_SECONDS[failures])
+def removed_meanwhile(path: Path) -> StorageError:
+    return StorageError(
+        "source_changed",
+        f"{path} was deleted or moved while it was being read. A running training does that to its old checkpoints.",
+        "Use a newer checkpoint, or keep this one by linking its files elsewhere with `cp -al`.",
+        path,
+    )
 
 
 class FileSection(SourceFile):
@@ -221,25 +176,11 @@ class FileSection(SourceFile):
         self.require_range(offset, len(out))
         self._whole.read_into(self.start + offset, out)
 
+    def parsed(self, parse: Callable[[SourceFile], Parsed], cost: Callable[[Parsed], int]) -> Parsed:
+        return parse(self)
+
     def require_unchanged(self) -> None:
         self._whole.require_unchanged()
-
-
-def unreadable(path: Path, error: OSError) -> CkptError:
-    if error.errno in (errno.ENOENT, errno.ENOTDIR):
-        if os.path.islink(path):
-            message = f"{path} is a link to {os.readlink(path)}, which does not exist."
-            return NotFoundError("not_found", message, "Restore the link's target, or copy with `cp -L`.", path)
-        return NotFoundError("not_found", f"{path} does not exist.", "Check the path.", path)
-    fix = "Check its permissions." if isinstance(error, PermissionError) else "Check the path and its mount."
-    return StorageError("read_failed", f"{path} cannot be read: {error.strerror}.", fix, path)
-
-
-def list_folder(folder: Path) -> list[Path]:
-    try:
-        return sorted(folder.iterdir())
-    except OSError as error:
-        raise unreadable(folder, error) from error
 
 
 class _Stream(io.RawIOBase):

@@ -12,6 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ckpttools.errors import UsageError
+from ckpttools.tensors import float8, kernel
 
 Array = npt.NDArray[Any]
 
@@ -26,6 +27,8 @@ class DType:
     carrier: np.dtype[Any]
     infinity_bits: int | None = None
     """Set for the floating types that weights are trained in and cast between."""
+    kernel_kind: int | None = None
+    """Set for the types that the compiled kernel knows, as kernel_paths.h numbers them."""
 
     @property
     def itemsize(self) -> int:
@@ -41,9 +44,9 @@ class DType:
 
 
 FLOAT64 = DType("float64", "F64", "DoubleStorage", np.dtype("<f8"), 0x7FF0 << 48)
-FLOAT32 = DType("float32", "F32", "FloatStorage", np.dtype("<f4"), 0x7F80 << 16)
-FLOAT16 = DType("float16", "F16", "HalfStorage", np.dtype("<f2"), 0x7C00)
-BFLOAT16 = DType("bfloat16", "BF16", "BFloat16Storage", np.dtype("<u2"), 0x7F80)
+FLOAT32 = DType("float32", "F32", "FloatStorage", np.dtype("<f4"), 0x7F80 << 16, 0)
+FLOAT16 = DType("float16", "F16", "HalfStorage", np.dtype("<f2"), 0x7C00, 2)
+BFLOAT16 = DType("bfloat16", "BF16", "BFloat16Storage", np.dtype("<u2"), 0x7F80, 1)
 INT64 = DType("int64", "I64", "LongStorage", np.dtype("<i8"))
 INT8 = DType("int8", "I8", "CharStorage", np.dtype("i1"))
 UINT8 = DType("uint8", "U8", "ByteStorage", np.dtype("u1"))
@@ -91,55 +94,83 @@ def parse_output_dtype(dtype: object) -> DType:
     return found
 
 
-def to_float32(values: Array, dtype: DType, out: Array | None = None) -> Array:
-    """`values` holds `dtype` in its carrier. Only 64-bit types and wide integers are rounded."""
-    if out is None:
-        out = np.empty(values.shape, np.float32)
-    if dtype is BFLOAT16:
-        np.left_shift(values, 16, out=out.view(np.uint32), dtype=np.uint32)
-        return out
-    if dtype.name.startswith("float8"):
-        import ml_dtypes  # Most of a second to import, so only when needed.
+def convert(values: Array, source: DType, out: Array, target: DType) -> bool:
+    """Cast flat, contiguous `values` into `out` through float32, and return True if all of `out` is finite.
 
-        values = values.view(getattr(ml_dtypes, dtype.name))
+    Each array is in its dtype's carrier. The kernel and numpy give the same bits, those of NaN included.
+    """
+    if kernel.path is not None and source.kernel_kind is not None and target.kernel_kind is not None:
+        return kernel.compiled.convert(kernel.path, values, source.kernel_kind, out, target.kernel_kind)
     with np.errstate(all="ignore"):
-        np.copyto(out, values, casting="unsafe")
-    return out
+        if target is FLOAT32:
+            _widen(values, source, out)
+        else:
+            for start in range(0, len(values), _CAST_STEP):
+                part = values[start : start + _CAST_STEP]
+                floats = part if source is FLOAT32 else to_float32(part, source)
+                _round(floats, target, out[start : start + _CAST_STEP])
+    return all_finite(out, target)
+
+
+def to_float32(values: Array, dtype: DType, out: Array | None = None) -> Array:
+    """Widen values of `dtype` from its carrier. Only 64-bit types and wide integers are rounded."""
+    return _converted(values, dtype, out, FLOAT32)
 
 
 def from_float32(values: Array, dtype: DType, out: Array | None = None) -> Array:
-    """Round contiguous float32 values to nearest-even in `dtype`, and return them in its carrier."""
-    if out is None:
-        out = np.empty(values.shape, dtype.carrier)
-    if dtype is BFLOAT16:
-        _round_to_bfloat16(values.reshape(-1), out.reshape(-1))
-    else:
-        with np.errstate(all="ignore"):
-            np.copyto(out, values, casting="unsafe")
+    """Round float32 values to nearest-even in `dtype`, and return them in its carrier."""
+    return _converted(values, FLOAT32, out, dtype)
+
+
+def _converted(values: Array, source: DType, out: Array | None, target: DType) -> Array:
+    result = out if out is not None and out.flags.c_contiguous else np.empty(values.shape, target.carrier)
+    convert(np.ascontiguousarray(values, source.carrier).reshape(-1), source, result.reshape(-1), target)
+    if out is None or out is result:
+        return result
+    out[...] = result
     return out
 
 
-def _round_to_bfloat16(values: Array, out: Array) -> None:
-    """Twice as fast as ml_dtypes' cast, and spares its import."""
-    scratch = np.empty(min(len(values), _CAST_STEP), np.uint32)
-    for start in range(0, len(values), _CAST_STEP):
-        floats = values[start : start + _CAST_STEP]
-        bits, rounded, sums = floats.view(np.uint32), out[start : start + _CAST_STEP], scratch[: len(floats)]
-        np.right_shift(bits, 16, out=sums)
+def _widen(values: Array, dtype: DType, out: Array) -> None:
+    if dtype is BFLOAT16:
+        np.left_shift(values, 16, out=out.view(np.uint32), dtype=np.uint32)
+    elif dtype.name.startswith("float8"):
+        np.take(float8.values_by_code(dtype.name), values, out=out, mode="clip")
+    else:
+        np.copyto(out, values, casting="unsafe")
+    # Whether numpy makes a signalling NaN quiet depends on its version and on the processor.
+    if dtype is FLOAT16 and not all_finite(values, dtype):
+        out.view(np.uint32)[np.isnan(values)] |= 0x400000
+
+
+def _round(floats: Array, dtype: DType, out: Array) -> None:
+    bits = floats.view(np.uint32)
+    if dtype is BFLOAT16:
+        # Twice as fast as ml_dtypes' cast, and spares its import.
+        sums = bits >> 16
         sums &= 1
         sums += bits
         sums += 0x7FFF
         sums >>= 16
-        np.copyto(rounded, sums, casting="unsafe")
-        # The carry would turn some NaNs into zero or infinity.
-        if not all_finite(floats, FLOAT32):
-            rounded[np.isnan(floats)] = 0x7FC0
+        np.copyto(out, sums, casting="unsafe")
+    elif dtype.name.startswith("float8"):
+        out[:] = float8.round_to_codes(floats, dtype.name)
+    else:
+        np.copyto(out, floats, casting="unsafe")
+    # The carry above turns some NaNs into zero or infinity, and numpy's float16 NaNs vary as they do in `_widen`.
+    if dtype in (BFLOAT16, FLOAT16) and not all_finite(floats, FLOAT32):
+        is_nan = np.isnan(floats)
+        as_half = (bits[is_nan] >> 16) & 0x8000 | 0x7E00 | (bits[is_nan] >> 13) & 0x3FF
+        out.view(np.uint16)[is_nan] = 0x7FC0 if dtype is BFLOAT16 else as_half
 
 
 def all_finite(values: Array, dtype: DType) -> bool:
-    """Compares bit patterns, which needs no temporary array and works for bfloat16."""
+    """Return True if no value is NaN or infinite. A type that is not `is_float` always passes."""
     if dtype.infinity_bits is None or not values.size:
         return True
+    if kernel.path is not None and dtype.kernel_kind is not None and values.flags.c_contiguous:
+        return kernel.compiled.all_finite(kernel.path, values, dtype.kernel_kind)
+    # Comparing bit patterns needs no temporary array, and works for bfloat16.
     width = values.itemsize
     largest_positive, largest_negative = values.view(f"<i{width}").max(), values.view(f"<u{width}").max()
     sign_bit = 1 << (8 * width - 1)

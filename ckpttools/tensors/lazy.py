@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import threading
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
@@ -13,17 +14,43 @@ from typing import Any
 import numpy as np
 
 from ckpttools.storage.records import ReadLedger, Record
-from ckpttools.tensors.dtypes import FLOAT32, Array, DType, from_float32, to_float32
+from ckpttools.tensors.cache import SharedCache
+from ckpttools.tensors.dtypes import FLOAT32, Array, DType, all_finite, convert
 
 Shape = tuple[int, ...]
 
+# Casts and checks follow each read of this size, while it is still in the core's cache.
+STEP_BYTES = 1 << 20
+# With this many threads, waiting for the GIL after each step costs more than missing the cache.
+_CROWD = 8
+_CROWDED_STEP_BYTES = 1 << 22
+_CROWDED_BYTES_IN_ALL = 72 << 20
+
 
 class Workspace:
-    """One thread's means of reading: buffers to reuse, and the ledger that will check CRCs, if any."""
+    """One thread's means of reading: buffers to reuse, and the ledger that will check CRCs, if any.
 
-    def __init__(self, ledger: ReadLedger | None) -> None:
+    The pool gives all its threads one `cache`, and sets `stopping` when a task has failed.
+    """
+
+    def __init__(
+        self,
+        ledger: ReadLedger | None,
+        cache: SharedCache | None = None,
+        stopping: threading.Event | None = None,
+        threads: int = 1,
+    ) -> None:
+        crowded = min(_CROWDED_STEP_BYTES, _CROWDED_BYTES_IN_ALL // threads // STEP_BYTES * STEP_BYTES)
+        self.step_bytes = STEP_BYTES if threads < _CROWD else max(STEP_BYTES, crowded)
+        self.is_in_pool = cache is not None
+        self.cache = cache or SharedCache()
+        self._stopping = stopping
         self._ledger = ledger
         self._spare: list[Array] = []
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._stopping is not None and self._stopping.is_set()
 
     def read_record(self, record: Record, start: int, out: Array) -> None:
         raw = out.data.cast("B") if out.dtype.kind in "iub" else out.view(np.uint8).data
@@ -66,11 +93,34 @@ class LazyTensor(ABC):
         end in the middle of a row. Many threads call this at once.
         """
 
+    def read_as(self, dtype: DType, start: int, out: Array, workspace: Workspace) -> bool:
+        """Like `read_into`, but cast to `dtype`. Returns True if all of `out` is finite."""
+        step, is_finite = workspace.step_bytes // max(dtype.itemsize, self.dtype.itemsize), True
+        if dtype is self.dtype:
+            for done in range(0, len(out), step):
+                part = out[done : done + step]
+                self.read_into(start + done, part, workspace)
+                is_finite &= all_finite(part, dtype)
+            return is_finite
+        with workspace.scratch(min(step, len(out)), self.dtype.carrier) as spare:
+            for done in range(0, len(out), step):
+                raw = spare[: len(out) - done]
+                self.read_into(start + done, raw, workspace)
+                is_finite &= convert(raw, self.dtype, out[done : done + step], dtype)
+        return is_finite
+
+    def inputs(self) -> Sequence[LazyTensor]:
+        """Return the tensors that this one is computed from, for the schedule. Stored ones may be left out."""
+        base = getattr(self, "base", None)
+        return (base,) if isinstance(base, LazyTensor) else ()
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.dtype}, {list(self.shape)})"
 
 
 TensorMap = dict[str, LazyTensor]
+Tensors = Mapping[str, LazyTensor]
+"""A map that its reader must not change."""
 
 
 class Stored(LazyTensor):
@@ -114,6 +164,9 @@ class Window(LazyTensor):
     def read_into(self, start: int, out: Array, workspace: Workspace) -> None:
         self.base.read_into(self.offset + start, out, workspace)
 
+    def read_as(self, dtype: DType, start: int, out: Array, workspace: Workspace) -> bool:
+        return self.base.read_as(dtype, self.offset + start, out, workspace)
+
 
 class Joined(LazyTensor):
     """The elements of several tensors back to back; with a shape, their concatenation along the first axis."""
@@ -127,6 +180,14 @@ class Joined(LazyTensor):
         if self.numel != self._ends[-1] or any(part.dtype is not self.dtype for part in parts):
             raise ValueError(f"{list(parts)} do not make {self!r}")
 
+    def inputs(self) -> Sequence[LazyTensor]:
+        return self.parts
+
+    def part_at(self, position: int) -> tuple[LazyTensor, int]:
+        """Return the part that holds an element, and the element's position within it."""
+        index = bisect_right(self._ends, position)
+        return self.parts[index], self.parts[index].numel - (self._ends[index] - position)
+
     def read_into(self, start: int, out: Array, workspace: Workspace) -> None:
         index = bisect_right(self._ends, start)
         done = 0
@@ -138,74 +199,64 @@ class Joined(LazyTensor):
             index += 1
 
 
-class Striped(LazyTensor):
-    """A tensor dealt out in equal stripes, each at the same offset of another vector. Surplus elements are padding.
-
-    One object serves any number of stripes, so a plan's size does not grow with tensors times ranks.
-    """
-
-    __slots__ = ("_offset", "_stripe", "_vectors")
-
-    def __init__(self, vectors: Sequence[LazyTensor], offset: int, stripe: int, shape: Sequence[int]) -> None:
-        super().__init__(vectors[0].dtype, shape)
-        if stripe * len(vectors) < self.numel or offset + stripe > vectors[0].numel:
-            raise ValueError(f"stripes of {stripe} at {offset} do not make {self!r}")
-        self._vectors = vectors
-        self._offset = offset
-        self._stripe = stripe
-
-    def read_into(self, start: int, out: Array, workspace: Workspace) -> None:
-        index, within = divmod(start, self._stripe)
-        done = 0
-        while done < len(out):
-            count = min(self._stripe - within, len(out) - done)
-            self._vectors[index].read_into(self._offset + within, out[done : done + count], workspace)
-            done += count
-            index, within = index + 1, 0
-
-
 class Cast(LazyTensor):
     """Goes through float32, as torch does."""
 
     __slots__ = ("base",)
-    _STEP = 1 << 18
 
     def __init__(self, base: LazyTensor, dtype: DType) -> None:
         super().__init__(dtype, base.shape)
         self.base = base
 
     def read_into(self, start: int, out: Array, workspace: Workspace) -> None:
-        for done in range(0, len(out), self._STEP):
-            block = out[done : done + self._STEP]
-            if self.dtype is FLOAT32:
-                read_float32(self.base, start + done, block, workspace)
-                continue
-            with workspace.scratch(len(block), FLOAT32.carrier) as floats:
-                read_float32(self.base, start + done, floats, workspace)
-                from_float32(floats, self.dtype, block)
+        self.base.read_as(self.dtype, start, out, workspace)
+
+    def read_as(self, dtype: DType, start: int, out: Array, workspace: Workspace) -> bool:
+        if dtype is self.dtype:
+            return self.base.read_as(dtype, start, out, workspace)
+        return super().read_as(dtype, start, out, workspace)
+
+
+def read_cast(tensor: LazyTensor, dtype: DType, start: int, out: Array, workspace: Workspace) -> None:
+    """Like `tensor.read_as`, for a caller that need not know whether the values are finite."""
+    if tensor.dtype is dtype:
+        tensor.read_into(start, out, workspace)
+    else:
+        tensor.read_as(dtype, start, out, workspace)
 
 
 def read_float32(tensor: LazyTensor, start: int, out: Array, workspace: Workspace) -> None:
     """`read_into` for arithmetic: `out` is float32 whatever the tensor's dtype."""
-    if tensor.dtype is FLOAT32:
-        tensor.read_into(start, out, workspace)
-        return
-    with workspace.scratch(len(out), tensor.dtype.carrier) as raw:
-        tensor.read_into(start, raw, workspace)
-        to_float32(raw, tensor.dtype, out)
+    read_cast(tensor, FLOAT32, start, out, workspace)
+
+
+def with_all_inputs(tensors: Iterable[LazyTensor]) -> Iterator[LazyTensor]:
+    """Yield the tensors and all that they are computed from, each after its own inputs."""
+    seen: set[LazyTensor] = set()
+
+    def visit(tensor: LazyTensor) -> Iterator[LazyTensor]:
+        if tensor not in seen:
+            seen.add(tensor)
+            for source in tensor.inputs():
+                if not isinstance(source, Stored):
+                    yield from visit(source)
+            yield tensor
+
+    for tensor in tensors:
+        yield from visit(tensor)
 
 
 def cast(tensor: LazyTensor, dtype: DType) -> LazyTensor:
     return tensor if tensor.dtype is dtype else Cast(tensor, dtype)
 
 
-def cast_floats(tensors: TensorMap, dtype: DType) -> TensorMap:
+def cast_floats(tensors: Tensors, dtype: DType) -> TensorMap:
     """Tied tensors stay tied; integers and booleans stay as they are."""
     casts = {tensor: cast(tensor, dtype) for tensor in tensors.values() if tensor.dtype.is_float}
     return {name: casts.get(tensor, tensor) for name, tensor in tensors.items()}
 
 
-def tied_groups(tensors: TensorMap) -> list[list[str]]:
+def tied_groups(tensors: Tensors) -> list[list[str]]:
     names: dict[LazyTensor, list[str]] = {}
     for name, tensor in tensors.items():
         names.setdefault(tensor, []).append(name)

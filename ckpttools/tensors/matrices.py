@@ -63,6 +63,9 @@ class _ByRows(LazyTensor):
         self.base = base
         self.other = other
 
+    def inputs(self) -> Sequence[LazyTensor]:
+        return self.base, self.other
+
     def read_into(self, start: int, out: Array, workspace: Workspace) -> None:
         columns = row_length(self)
         first, within = divmod(start, columns)

@@ -15,7 +15,11 @@ from ckpttools.tensors.strided import Strided, boxes, contiguous_strides, zeros
 Tile = tuple[Shape, LazyTensor]
 """The position of its first element, and its contents."""
 
-_MOST_GRID_CELLS = 1 << 24
+MOST_GRID_CELLS = 1 << 24
+
+
+class IrregularTilesError(ValueError):
+    """The tiles are too irregular for their cover to be checked."""
 
 
 def from_tiles(dtype: DType, shape: Shape, tiles: Sequence[Tile]) -> LazyTensor:
@@ -23,13 +27,13 @@ def from_tiles(dtype: DType, shape: Shape, tiles: Sequence[Tile]) -> LazyTensor:
     tiles = sorted((tile for tile in tiles if tile[1].numel), key=lambda tile: tile[0])
     if not tiles and not math.prod(shape):
         return Window(zeros(dtype, 0), 0, shape)
-    _require_exact_cover(dtype, shape, tiles)
+    require_exact_cover(dtype, shape, tiles)
     if all(tile.shape[1:] == shape[1:] for _, tile in tiles):
         return Joined([tile for _, tile in tiles], shape)
     return _Mosaic(dtype, shape, tiles)
 
 
-def _require_exact_cover(dtype: DType, shape: Shape, tiles: Sequence[Tile]) -> None:
+def require_exact_cover(dtype: DType, shape: Shape, tiles: Sequence[Tile]) -> None:
     for corner, tile in tiles:
         bounds = zip(corner, tile.shape, shape, strict=True)
         if tile.dtype is not dtype or not all(0 <= start <= whole - size for start, size, whole in bounds):
@@ -37,8 +41,8 @@ def _require_exact_cover(dtype: DType, shape: Shape, tiles: Sequence[Tile]) -> N
     if (covered := sum(tile.numel for _, tile in tiles)) != math.prod(shape):
         raise ValueError(f"its parts hold {covered:,} of its {math.prod(shape):,} elements")
     cuts = [sorted({corner[axis] for corner, _ in tiles}) for axis in range(len(shape))]
-    if math.prod(map(len, cuts)) > _MOST_GRID_CELLS:
-        raise ValueError("its parts lie on no grid")
+    if math.prod(map(len, cuts)) > MOST_GRID_CELLS:
+        raise IrregularTilesError("its parts lie on no grid")
     # Two boxes that overlap share a point whose every coordinate is the start of one of them.
     taken = np.zeros([len(axis) for axis in cuts], bool)
     for corner, tile in tiles:
@@ -58,6 +62,9 @@ class _Mosaic(LazyTensor):
         self._first_rows = [corner[0] for corner, _ in tiles]
         self._tallest = max(tile.shape[0] for _, tile in tiles)
 
+    def inputs(self) -> Sequence[LazyTensor]:
+        return [tile for _, tile in self._tiles]
+
     def read_into(self, start: int, out: Array, workspace: Workspace) -> None:
         done = 0
         for corner, sizes in boxes(self.shape, start, len(out)):
@@ -65,10 +72,11 @@ class _Mosaic(LazyTensor):
             done += box.size
             first = bisect_left(self._first_rows, corner[0] - self._tallest + 1)
             for tile in self._tiles[first : bisect_left(self._first_rows, corner[0] + sizes[0])]:
-                _copy_overlap(tile, corner, box, workspace)
+                copy_overlap(tile, corner, box, workspace)
 
 
-def _copy_overlap(tile: Tile, corner: Shape, box: Array, workspace: Workspace) -> None:
+def copy_overlap(tile: Tile, corner: Shape, box: Array, workspace: Workspace) -> None:
+    """Copy into the box, which starts at `corner`, whatever the tile has of it."""
     origin, contents = tile
     starts = list(map(max, origin, corner))
     ends = [min(o + size, c + room) for o, size, c, room in zip(origin, contents.shape, corner, box.shape, strict=True)]

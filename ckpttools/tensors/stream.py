@@ -1,77 +1,30 @@
-"""The streaming executor: work in blocks on a few threads, then check the CRC of every record that was read."""
+"""The streaming executor: work in blocks on the pool, then check the CRC of every record that was read."""
 
 from __future__ import annotations
 
-import os
-import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from itertools import takewhile
 
 import numpy as np
 
 from ckpttools.storage.records import ReadLedger, Record
-from ckpttools.tensors.dtypes import UINT8, Array
-from ckpttools.tensors.lazy import LazyTensor, Workspace
+from ckpttools.tensors.dtypes import FLOAT32, UINT8, Array
+from ckpttools.tensors.lazy import LazyTensor, Workspace, cast
+from ckpttools.tensors.pool import Task
+from ckpttools.tensors.pool import run_tasks as run_tasks
+from ckpttools.tensors.pool import thread_count as thread_count
 
-Task = TypeVar("Task")
 Progress = Callable[[int, int], None]
 """Called with the bytes done and the bytes in all, from any thread, one call at a time."""
 
 BLOCK_BYTES = 1 << 22
+_HEAD_ELEMENTS = 1 << 10
 
 
-def thread_count() -> int:
-    """More threads than cores, since they wait for the disk; capped, since each holds buffers."""
-    chosen = os.environ.get("CKPT_THREADS", "").strip()
-    if chosen.isdecimal() and int(chosen):
-        return int(chosen)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(8, cores + 2)
-
-
-def run_tasks(tasks: Iterable[Task], work: Callable[[Task, Workspace], None], ledger: ReadLedger | None) -> None:
-    """Start the tasks in order. The first failure, or Ctrl-C, stops the rest once the running ones have ended."""
-    pending = iter(tasks)
-    lock = threading.Lock()
-    stop = threading.Event()
-    failures: list[BaseException] = []
-
-    def drain() -> None:
-        workspace = Workspace(ledger)
-        try:
-            while not stop.is_set():
-                with lock:
-                    try:
-                        task = next(pending)
-                    except StopIteration:
-                        return
-                work(task, workspace)
-        except BaseException as error:
-            failures.append(error)
-            stop.set()
-
-    helpers = []
-    try:
-        for _ in range(thread_count() - 1):
-            helper = threading.Thread(target=drain, daemon=True)
-            try:
-                helper.start()
-            except RuntimeError:  # A cap on threads or on address space: go on with fewer.
-                break
-            helpers.append(helper)
-        drain()
-    finally:
-        stop.set()
-        for helper in helpers:
-            helper.join()
-    if failures:
-        raise failures[0]
-
-
-def run_verified(tasks: Iterable[Task], work: Callable[[Task, Workspace], None]) -> None:
+def run_verified(tasks: Iterable[Task], work: Callable[[Task, Workspace], None], *, threads: int | None = None) -> None:
     """`run_tasks`, and then the CRC check of everything that the tasks read."""
     ledger = ReadLedger()
-    run_tasks(tasks, work, ledger)
+    run_tasks(tasks, work, ledger, threads=threads)
     verify(ledger)
 
 
@@ -130,4 +83,32 @@ def same_bits(first: LazyTensor, second: LazyTensor) -> bool:
         return True
     if first.dtype is not second.dtype or first.shape != second.shape:
         return False
-    return all(peek(first, *block).tobytes() == peek(second, *block).tobytes() for block in blocks(first))
+    differing: list[tuple[int, int]] = []
+
+    def compare(block: tuple[int, int], workspace: Workspace) -> None:
+        (start, count), carrier = block, first.dtype.carrier
+        with workspace.scratch(count, carrier) as xs, workspace.scratch(count, carrier) as ys:
+            first.read_into(start, xs, workspace)
+            second.read_into(start, ys, workspace)
+            if not same_bytes(xs, ys):
+                differing.append(block)
+
+    # Tensors that differ nearly always do so at once.
+    if peek(first, 0, head := min(first.numel, _HEAD_ELEMENTS)).tobytes() != peek(second, 0, head).tobytes():
+        return False
+    if head < first.numel:
+        run_tasks(takewhile(lambda _: not differing, blocks(first)), compare, None)
+    return not differing
+
+
+def same_values(first: LazyTensor, second: LazyTensor) -> bool:
+    """Like `same_bits`, but tensors of two dtypes are compared in float32."""
+    if first.dtype is second.dtype:
+        return same_bits(first, second)
+    return same_bits(cast(first, FLOAT32), cast(second, FLOAT32))
+
+
+def same_bytes(xs: Array, ys: Array) -> bool:
+    """Compare two flat arrays of one size, without the GIL and without copying them."""
+    word = np.uint8 if xs.nbytes % 8 else np.uint64
+    return bool((xs.view(word) == ys.view(word)).all())

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ckpttools.layouts.vocabulary import with_rows
+from ckpttools.models.vocabulary import with_rows
 from ckpttools.tensors.dtypes import FLOAT32
 from ckpttools.tensors.lazy import InMemory
 from ckpttools.tensors.low_rank import LowRankSum, Product

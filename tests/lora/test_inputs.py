@@ -220,7 +220,7 @@ def test_swapped_arguments_and_a_base_that_is_gone(run):
     with pytest.raises(CkptError, match="order of `--base` and `--adapter`"):
         merge_lora(run.base, run.adapter)
     shutil.rmtree(run.base)
-    with pytest.raises(CkptError, match=r"no such folder here\. Pass `--base`"):
+    with pytest.raises(CkptError, match=r"no such model here\. Pass `--base`"):
         merge_lora(run.adapter)
 
 

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ckpttools import CkptError
-from ckpttools.layouts.quantised import dequantise
+from ckpttools.models.model import Model, Origin
+from ckpttools.models.quantised.dequantise import dequantised
 from ckpttools.tensors.dtypes import BY_NAME
 from ckpttools.tensors.lazy import InMemory
 from ckpttools.tensors.stream import peek
@@ -31,7 +32,8 @@ def test_any_run_of_4_bit_weights_has_bitsandbytes_values(kind, nested, storage)
     weight = torch.randn(130, 192, dtype=torch.bfloat16)
     codes, state = bnb.quantize_4bit(weight, quant_type=kind, compress_statistics=nested, quant_storage=storage)
     saved = {"w.weight": codes} | {f"w.weight.{key}": t for key, t in state.as_dict(packed=True).items()}
-    tensors, _ = dequantise({key: lazy(tensor) for key, tensor in saved.items()}, {}, Path("base"))
+    model = Model({key: lazy(tensor) for key, tensor in saved.items()}, Origin("model", Path("base"), ()))
+    tensors = dequantised(model).model.tensors
     want = bnb.dequantize_4bit(codes, state).reshape(-1)
     assert list(tensors) == ["w.weight"]
     assert peek(tensors["w.weight"], 0, len(want)).tobytes() == bits(want)[2]
@@ -68,6 +70,6 @@ def test_other_schemes_are_refused_by_config_or_by_tensors(run):
     edit_tensors(path, lambda tensors: {key: t.to(torch.float8_e4m3fn) for key, t in tensors.items()})
     with pytest.raises(CkptError, match=r"quantised \(.*full-precision"):
         run.merge()
-    edit_json(run.base / "config.json", quantization_config={"quant_method": "gptq"})
-    with pytest.raises(CkptError, match=r"with gptq.*full-precision"):
+    edit_json(run.base / "config.json", quantization_config={"quant_method": "hqq"})
+    with pytest.raises(CkptError, match=r"with hqq.*full-precision"):
         run.merge()

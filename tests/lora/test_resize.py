@@ -6,10 +6,11 @@ import transformers
 from tokenizers import Tokenizer, models
 
 from ckpttools import CkptError, resize_embeddings
-from ckpttools.layouts.side_files import SideFiles, read_side_files
-from ckpttools.layouts.tokenizer import token_ids
+from ckpttools.models.gather import loaded_files
+from ckpttools.models.side_files import SideFiles
+from ckpttools.models.tokenizer import token_ids
 from tests.lora.runs import NEW_TOKENS, VOCAB, build, load, make_tokenizer, read_json, save_base
-from tests.support import ckpt, ckpt_json, load_weights
+from tests.support import ckpt, ckpt_json, load_weights, opened
 
 BART = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
 
@@ -97,7 +98,7 @@ def test_bpe_merges_pass_through_unparsed(tmp_path):
     vocab = {token: index for index, token in enumerate(["a", "b", "ab", "merges", '"merges": [', "Ġ"])}
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE(vocab, [("a", "b")])))
     base = save_base(build(), tmp_path / "base", tokenizer)
-    assert token_ids(read_side_files(base)) == vocab
+    assert token_ids(loaded_files(opened(base))) == vocab
     resize_embeddings(base, tmp_path / "out", add_tokens=["<x>"], special=True)
     result = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
     assert result.encode("ab<x>") == [2, 6]
@@ -106,7 +107,7 @@ def test_bpe_merges_pass_through_unparsed(tmp_path):
 
     (base / "tokenizer.json").write_bytes((base / "tokenizer.json").read_bytes()[:-20])
     with pytest.raises(CkptError, match=r"tokenizer\.json is not valid JSON"):
-        token_ids(read_side_files(base))
+        token_ids(loaded_files(opened(base)))
 
 
 def test_sentencepiece_model_is_counted_and_a_tiktoken_file_is_not():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ckpttools.errors import NotFoundError
 from ckpttools.layouts.zero.files import RankFiles
@@ -18,6 +18,7 @@ from ckpttools.layouts.zero.states import (
     Partitioning,
     read_model_states,
 )
+from ckpttools.log import Log
 from ckpttools.tensors.lazy import TensorMap
 
 
@@ -27,7 +28,7 @@ class Reading:
 
     exclude_frozen: bool
     trust_shards: bool
-    warnings: list[str] = field(default_factory=list)
+    log: Log
     stage: int = 0
     data_ranks: int = 1
     has_crcs: bool = True
@@ -42,11 +43,11 @@ def first_model_file(files: RankFiles) -> ModelStates:
             "Copy it from the node that wrote it, or use an earlier checkpoint.",
             path,
         )
-    return read_model_states(files.model[0])
+    return read_model_states(files.folder.file(files.model[0].name))
 
 
 def is_unsharded(files: RankFiles, model: ModelStates) -> bool:
-    """Optimizer files that are merely lost must not pass for stage 0."""
+    """Return True for stage 0. Optimizer files that are merely lost must not pass for it."""
     is_stage0 = not model.config("zero_optimization", "stage") and not model.entries.get("param_shapes")
     says_so = model.entries.get("optimizer") is not None or ("ds_config" in model.entries and is_stage0)
     return says_so and not files.optimizer
@@ -56,17 +57,15 @@ def consolidate(files: RankFiles, model: ModelStates, reading: Reading) -> State
     reading.has_crcs &= model.has_crcs
     if is_unsharded(files, model):
         reading.data_ranks = model.count("dp_world_size") or 1
-        masters = stage0_masters(model, reading.warnings, trust=reading.trust_shards)
-        return assemble(model, masters, None, reading.warnings)
+        masters = stage0_masters(model, reading.log, trust=reading.trust_shards)
+        return assemble(model, masters, None, reading.log)
     shards, layout = checked_ranks(files, model, reading)
     if shards[0].partitioning is not Partitioning.BY_PARAMETER:
-        return assemble(
-            model, checked_masters(flat_groups(model, shards, layout), model, reading), None, reading.warnings
-        )
-    masters, frozen = stage3_masters(model, shards, layout), {}
+        return assemble(model, checked_masters(flat_groups(model, shards, layout), model, reading), None, reading.log)
+    masters, frozen = stage3_masters(model, shards, layout, files.folder), {}
     if not reading.exclude_frozen:
-        frozen = frozen_parameters(model, files, len(shards), reading.warnings, trust=reading.trust_shards)
-    return assemble(model, masters, frozen, reading.warnings)
+        frozen = frozen_parameters(model, files, len(shards), reading.log, trust=reading.trust_shards)
+    return assemble(model, masters, frozen, reading.log)
 
 
 def checked_ranks(

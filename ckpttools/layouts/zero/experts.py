@@ -15,17 +15,21 @@ from ckpttools.layouts.zero.files import TagFiles
 from ckpttools.layouts.zero.flat_groups import group_from_shapes, paddings_of, pieces_of
 from ckpttools.layouts.zero.state_dict import StateDict, assemble
 from ckpttools.layouts.zero.states import ModelStates, Partitioning, Shapes, shapes_of
+from ckpttools.tensors.many_files import read_each
 from ckpttools.wording import listed
 
 _EXPERT_KEY = re.compile(r"(?P<layer>.*deepspeed_experts\.)(?P<number>\d+)(?P<rest>\..+)")
 
 
 def merge_experts(files: TagFiles, model: ModelStates, reading: Reading) -> StateDict:
-    """The keys carry global expert numbers, as in a model that runs on one rank."""
+    """Join the experts into one state dict. Its keys carry global expert numbers, as they do on one rank."""
     ranks = files.of_mp_rank(0)
     if model.entries.get("ds_autoep_layers") or len(files.mp_ranks) > 1 or model.entries["module"] is None:
         raise _refusal(files, "uses AutoEP, or experts together with tensor or pipeline parallelism")
-    experts = {name: t for path in _expert_files(files, model) for name, t in read_single_file(path).tensors.items()}
+    saved = read_each(
+        _expert_files(files, model), lambda path: read_single_file(files.folder.file(path.name), reading.log)
+    )
+    experts = {name: tensor for expert in saved for name, tensor in expert.tensors.items()}
     model = replace(model, module=model.module | experts)
     if is_unsharded(ranks, model):
         if model.is_half_precision:
@@ -48,7 +52,7 @@ def merge_experts(files: TagFiles, model: ModelStates, reading: Reading) -> Stat
             holders = shards[rank * sharers : (rank + 1) * sharers] if consecutive else shards[rank::size]
             named = _with_global_numbers(shapes_of(shapes, model.path), rank, size, per_layer, files)
             groups.append(group_from_shapes(pieces_of(holders, index), named, paddings_of(layout, index), model.path))
-    return assemble(model, checked_masters(groups, model, reading), None, reading.warnings)
+    return assemble(model, checked_masters(groups, model, reading), None, reading.log)
 
 
 def _expert_files(files: TagFiles, model: ModelStates) -> list[Path]:
@@ -60,12 +64,13 @@ def _expert_files(files: TagFiles, model: ModelStates) -> list[Path]:
     if not all(type(count) is int and count < 1 << 20 for count in by_layer.values()):
         raise damaged(model.path, "does not say how many experts there are")
     paths = [
-        files.folder / f"{'' if layer is None else f'layer_{layer}_'}expert_{expert}_mp_rank_00_model_states.pt"
+        files.path / f"{'' if layer is None else f'layer_{layer}_'}expert_{expert}_mp_rank_00_model_states.pt"
         for layer, count in by_layer.items()
         for expert in range(count or 0)
     ]
-    if missing := [path for path in paths if path not in files.experts.values()]:
-        message = f"{files.folder} lacks {len(missing)} of its {len(paths)} experts: {listed(p.name for p in missing)}."
+    present = set(files.experts.values())
+    if missing := [path for path in paths if path not in present]:
+        message = f"{files.path} lacks {len(missing)} of its {len(paths)} experts: {listed(p.name for p in missing)}."
         raise NotFoundError("missing_rank", message, "Gather every node's files in this folder.", missing[0])
     return paths
 
@@ -83,5 +88,5 @@ def _with_global_numbers(shapes: Shapes, rank: int, size: int, per_layer: Counte
 
 
 def _refusal(files: TagFiles, why: str) -> UnsupportedError:
-    message = f"{files.folder} is an expert-parallel (MoE) checkpoint that {why}; it cannot be merged exactly."
-    return UnsupportedError("unsupported", message, "Convert it with the training framework's own tool.", files.folder)
+    message = f"{files.path} is an expert-parallel (MoE) checkpoint that {why}; it cannot be merged exactly."
+    return UnsupportedError("unsupported", message, "Convert it with the training framework's own tool.", files.path)

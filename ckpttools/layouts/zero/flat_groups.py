@@ -6,7 +6,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import accumulate, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from ckpttools.layouts.zero.states import ModelStates, OptimizerLayout, Optimize
 from ckpttools.storage.records import ReadLedger
 from ckpttools.tensors.dtypes import FLOAT32
 from ckpttools.tensors.lazy import Joined, LazyTensor, Shape, TensorMap, Window, cast
+from ckpttools.tensors.many_files import read_each
 from ckpttools.tensors.stream import peek, verify
 from ckpttools.wording import listed
 
@@ -53,25 +54,29 @@ class FlatGroup:
         return {slot.name: Window(vector, slot.offset, slot.shape) for slot in self.slots}
 
     def disagreements(self, module: TensorMap, ledger: ReadLedger | None = None) -> dict[Path, str]:
-        """The files whose master weights do not round to the module's copy, each with a parameter that shows it."""
-        masters, found, start = self.tensors(), {}, 0
-        ends = [slot.end for slot in self.slots]
-        for path, piece in self.pieces:
-            for first, last in _samples(start, piece.numel, max(3, _SAMPLES_PER_GROUP // len(self.pieces))):
+        """Return the files whose master weights do not round to the module's copy, each with one parameter."""
+        masters, ends = self.tensors(), [slot.end for slot in self.slots]
+        starts = [0, *accumulate(piece.numel for _, piece in self.pieces)]
+        count = max(3, _SAMPLES_PER_GROUP // len(self.pieces))
+
+        def first_disagreement(number: int) -> str | None:
+            for first, last in _samples(starts[number], starts[number + 1] - starts[number], count):
                 index = bisect_right(ends, first)
-                while path not in found and index < len(ends) and (slot := self.slots[index]).offset < last:
+                while index < len(ends) and (slot := self.slots[index]).offset < last:
                     begin, end = max(first, slot.offset) - slot.offset, min(last, slot.end) - slot.offset
                     copy = module.get(slot.name)
                     if copy is not None and not rounds_to(masters[slot.name], copy, begin, end - begin):
                         rounds_to(masters[slot.name], copy, begin, end - begin, ledger)
-                        found[path] = slot.name
+                        return slot.name
                     index += 1
-            start += piece.numel
-        return found
+            return None
+
+        names = read_each(range(len(self.pieces)), first_disagreement)
+        return {path: name for (path, _), name in zip(self.pieces, names, strict=True) if name is not None}
 
 
 def pieces_of(shards: Sequence[OptimizerShard], group: int) -> Pieces:
-    """First-generation stage 1 has several pieces per rank: the first of every rank, then the second, and so on."""
+    """Return a group's pieces in order. Early stage 1 has several per rank: every rank's first, then every second."""
     by_rank = [[(shard.path, piece) for piece in shard.masters[group]] for shard in shards]
     pieces = [piece for interval in zip_longest(*by_rank) for piece in interval if piece is not None]
     for path, piece in pieces:
@@ -102,7 +107,7 @@ def paddings_of(layout: OptimizerLayout, group: int) -> Any:
 
 
 def slots_from_shapes(shapes: Shapes, paddings: Any, model_path: Path) -> list[Slot]:
-    """`paddings` gives the elements that follow each parameter under `parameter_alignment`."""
+    """Place the parameters in a row. `paddings` gives the gap after each under `parameter_alignment`."""
     paddings = paddings or [0] * len(shapes)
     if not isinstance(paddings, list) or len(paddings) != len(shapes) or any(type(p) is not int for p in paddings):
         raise damaged(model_path, "lists other parameters than the alignment paddings in the optimizer files")
@@ -132,7 +137,7 @@ def group_from_shapes(pieces: Pieces, shapes: Shapes, paddings: Any, model_path:
 
 
 def groups_from_views(vectors: Sequence[Pieces], model: ModelStates, slack: int) -> list[FlatGroup]:
-    """The module's trained tensors are views of one buffer per group, at the offsets that the master vector has."""
+    """Find the slots from the module, whose trained tensors are views of one buffer per group at the same offsets."""
     buffers: dict[object, list[Slot]] = {}
     for tensor, name in {tensor: name for name, tensor in reversed(model.module.items())}.items():
         if isinstance(tensor, SavedTensor) and tensor.dtype.is_float and tensor.is_contiguous and tensor.numel:
@@ -156,7 +161,7 @@ def groups_from_views(vectors: Sequence[Pieces], model: ModelStates, slack: int)
 
 
 def require_agreement(groups: Sequence[FlatGroup], module: TensorMap, model_path: Path) -> None:
-    """A master weight rounds to its copy in the module, unless a file is from another save or the layout is wrong."""
+    """Raise unless the master weights round to their copies in the module, as those of one save do."""
     ledger = ReadLedger()
     found = {path: name for group in groups for path, name in group.disagreements(module, ledger).items()}
     if not found:

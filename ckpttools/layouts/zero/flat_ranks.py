@@ -29,7 +29,7 @@ class WholeGroup:
 
 
 def flat_vector(slots: Sequence[Slot], tensors: TensorMap) -> LazyTensor:
-    """The tensors at their slots, with zeros between."""
+    """Join the tensors at their slots, with zeros between."""
     parts: list[LazyTensor] = []
     end = 0
     for slot in slots:
@@ -40,14 +40,14 @@ def flat_vector(slots: Sequence[Slot], tensors: TensorMap) -> LazyTensor:
 
 
 def share_length(length: int, world_size: int) -> int:
-    """Groups are padded to a multiple of twice the number of ranks."""
+    """Return each rank's part of a group, which is padded to a multiple of twice the number of ranks."""
     return 2 * math.ceil(length / (2 * world_size))
 
 
 def flat_rank_tree(
     template: dict[Any, Any], groups: Sequence[WholeGroup], rank: int, world_size: int
 ) -> dict[Any, Any]:
-    """`template` is any rank's tree from the same save; what does not depend on the rank is taken from it."""
+    """Build one rank's tree. What does not depend on the rank comes from `template`, any rank's tree of that save."""
     old = template["optimizer_state_dict"]
     is_elastic = isinstance(old["base_optimizer_state"], list)
     # BF16_Optimizer, which has no loss scaler, saves the padding and books all of it to the last rank.

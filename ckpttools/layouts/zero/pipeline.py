@@ -15,6 +15,7 @@ from ckpttools.layouts.zero.ranks import STALE_FIX
 from ckpttools.layouts.zero.state_dict import StateDict, assemble
 from ckpttools.layouts.zero.states import ModelStates
 from ckpttools.tensors.lazy import TensorMap
+from ckpttools.tensors.many_files import read_each
 from ckpttools.tensors.stream import same_bits
 from ckpttools.wording import listed
 
@@ -23,8 +24,10 @@ _SAMPLE_ELEMENTS = 1 << 16
 
 
 def merge_stages(files: TagFiles, stages: Sequence[ModelStates], reading: Reading) -> StateDict:
-    """The keys are those of a `PipelineModule` that runs as one stage."""
-    layers = {layer: read_single_file(path).tensors for (layer, _), path in sorted(files.layers.items())}
+    """Join the stages into one state dict. Its keys are those of a `PipelineModule` that runs as one stage."""
+    listed_layers = sorted(files.layers.items())
+    saved = read_each(listed_layers, lambda item: read_single_file(files.folder.file(item[1].name), reading.log))
+    layers = {layer: dict(file.tensors) for ((layer, _), _), file in zip(listed_layers, saved, strict=True)}
     masters: TensorMap = {}
     by_stage = []
     for index, stage in enumerate(stages):
@@ -33,7 +36,7 @@ def merge_stages(files: TagFiles, stages: Sequence[ModelStates], reading: Readin
             reading.data_ranks = stage.count("dp_world_size") or 1
             continue
         if not isinstance(stage.entries.get("param_shapes"), list):
-            message = f"{files.folder} is a pipeline checkpoint whose master weights were saved without names."
+            message = f"{files.path} is a pipeline checkpoint whose master weights were saved without names."
             fix = "The half-precision weights are in its layer files, which `ckpt convert` reads one by one."
             raise UnsupportedError("unsupported", message, fix, stage.path)
         groups = flat_groups(stage, *checked_ranks(ranks, stage, reading))
@@ -45,7 +48,7 @@ def merge_stages(files: TagFiles, stages: Sequence[ModelStates], reading: Readin
     buffer_names = [name for stage in stages for name in stage.buffer_names or ()]
     unfiled = {name: tensor for name, tensor in masters.items() if name.startswith(_TIED) and name not in module}
     whole = replace(stages[0], module=module | unfiled, entries={"buffer_names": buffer_names})
-    return assemble(whole, masters, None, reading.warnings)
+    return assemble(whole, masters, None, reading.log)
 
 
 def _numbered(layers: dict[int, TensorMap]) -> TensorMap:
@@ -55,7 +58,7 @@ def _numbered(layers: dict[int, TensorMap]) -> TensorMap:
 def _add_stage(masters: TensorMap, stage: TensorMap, reading: Reading) -> None:
     repeated = [] if reading.trust_shards else [name for name in stage if name in masters]
     if drifted := [name for name in repeated if not same_bits(stage[name], masters[name])]:
-        reading.warnings.append(f"The stages hold different values of {listed(drifted)}; the first stage's are used.")
+        reading.log.warn(f"The stages hold different values of {listed(drifted)}; the first stage's are used.")
     masters |= {name: tensor for name, tensor in stage.items() if name not in masters}
 
 
@@ -64,15 +67,15 @@ def _require_layer_files(files: TagFiles, masters: TensorMap, stages: Sequence[M
     needed = {int(first) for name in names if (first := name.partition(".")[0]).isdecimal()}
     absent = sorted(needed - {layer for layer, _ in files.layers})
     if absent or not files.layers:
-        paths = [files.folder / f"layer_{layer:02d}-model_states.pt" for layer in absent or [0]]
-        message = f"{files.folder} lacks {listed(path.name for path in paths)}."
+        paths = [files.path / f"layer_{layer:02d}-model_states.pt" for layer in absent or [0]]
+        message = f"{files.path} lacks {listed(path.name for path in paths)}."
         raise NotFoundError("missing_rank", message, "Gather every node's files in this folder.", paths[0])
 
 
 def _name_layers(
     files: TagFiles, layers: dict[int, TensorMap], by_stage: list[TensorMap], reading: Reading
 ) -> TensorMap:
-    """A tied module is saved as each layer that uses it, and only its values show which layers those are."""
+    """Name each layer's tensors. A tied module is saved as each layer that uses it, and only its values show that."""
     tied: list[tuple[str, TensorMap]] = []
     for stage in by_stage:
         for prefix in dict.fromkeys(".".join(name.split(".")[:2]) + "." for name in stage if name.startswith(_TIED)):

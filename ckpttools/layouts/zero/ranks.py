@@ -6,36 +6,48 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ckpttools.errors import CkptError, DamagedError, MismatchError, NotFoundError
+from ckpttools.errors import CkptError, DamagedError, MismatchError, NotFoundError, fix_of
+from ckpttools.fixes import UseOption
 from ckpttools.layouts.zero.files import RankFiles
 from ckpttools.layouts.zero.states import ModelStates, OptimizerLayout, OptimizerShard, read_optimizer_shard
+from ckpttools.tensors.many_files import read_each
 from ckpttools.wording import listed
 
 STALE_FIX = (
-    "Copy the right file into place, or use another checkpoint. "
-    "If you are sure that the files belong together, `ckpt zero-to-fp32` takes `--trust-shards`."
+    "Copy the right file into place, or use another checkpoint.",
+    UseOption(
+        "If you are sure that the files belong together, pass {}.",
+        "trust_shards",
+        otherwise="If you are sure that the files belong together, use `ckpt zero-to-fp32 --trust-shards`.",
+    ),
 )
 
 
 def read_ranks(files: RankFiles, model: ModelStates) -> tuple[list[OptimizerShard], OptimizerLayout]:
-    shards: dict[int, OptimizerShard] = {}
-    layout, failures = None, []
-    for rank, path in sorted(files.optimizer.items()):
+    ranks, layouts = sorted(files.optimizer), []
+
+    def read(rank: int) -> OptimizerShard | DamagedError:
         try:
-            shards[rank], repeated = read_optimizer_shard(path)
-            layout = layout or repeated
+            shard, repeated = read_optimizer_shard(files.folder.file(files.optimizer[rank].name))
         except DamagedError as error:
-            failures.append(error)
+            return error
+        if rank == ranks[0]:
+            layouts.append(repeated)
+        return shard
+
+    found = dict(zip(ranks, read_each(ranks, read), strict=True))
+    shards = {rank: shard for rank, shard in found.items() if isinstance(shard, OptimizerShard)}
+    failures = [error for error in found.values() if isinstance(error, DamagedError)]
     if failures:
         first, *others = failures
         also = f" Also damaged: {listed(error.path.name for error in others if error.path)}." if others else ""
-        raise DamagedError(first.code, first.message + also, first.fix, first.path)
+        raise DamagedError(first.code, first.message + also, fix_of(first), first.path)
     world_size = max(shards[min(shards)].partition_counts) if shards else model.count("dp_world_size") or 1
     _require_one_world(shards, world_size)
     missing = [rank for rank in range(min(world_size, 1 << 20)) if rank not in shards]
-    if missing or layout is None:
+    if missing or not layouts:
         raise missing_ranks([files.optimizer_path(rank, bf16=model.is_bf16) for rank in missing], world_size)
-    return [shards[rank] for rank in range(world_size)], layout
+    return [shards[rank] for rank in range(world_size)], layouts[0]
 
 
 def missing_ranks(paths: Sequence[Path], world_size: int) -> CkptError:
@@ -49,7 +61,7 @@ def missing_ranks(paths: Sequence[Path], world_size: int) -> CkptError:
 
 
 def require_one_save(facts: Mapping[Path, Mapping[str, object]]) -> None:
-    """Each file must agree with most of the others on every fact that it records."""
+    """Raise unless each file agrees with most of the others on every fact that it records."""
     for label in next(iter(facts.values())):
         values = {path: repr(known[label]) for path, known in facts.items() if known[label] is not None}
         tally = Counter(values.values())

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from ckpttools.errors import MismatchError
+from ckpttools.fixes import RunCommand
 from ckpttools.formats.tree import mapping_of
 from ckpttools.layouts.zero.flat_groups import groups_from_views, require_agreement
 from ckpttools.layouts.zero.states import ModelStates
+from ckpttools.log import Log
 from ckpttools.storage.records import ReadLedger
 from ckpttools.tensors.lazy import LazyTensor, TensorMap, cast
 from ckpttools.tensors.stream import peek, same_bits, verify
@@ -14,15 +16,15 @@ from ckpttools.wording import listed
 _SAMPLE_ELEMENTS = 256
 
 
-def stage0_masters(model: ModelStates, warnings: list[str], *, trust: bool) -> TensorMap:
-    """Empty when the module itself is all there is."""
+def stage0_masters(model: ModelStates, log: Log, *, trust: bool) -> TensorMap:
+    """Return the master weights by name. There are none in fp32, where the module is all there is."""
     optimizer = mapping_of(model.entries.get("optimizer"))
     if vectors := _tensors_in(optimizer.get("fp32_groups_flat")):
         groups = groups_from_views([[(model.path, vector)] for vector in vectors], model, slack=0)
         if not trust:
             require_agreement(groups, model.module, model.path)
         return {name: tensor for group in groups for name, tensor in group.tensors().items()}
-    return _match_by_value(_tensors_in(optimizer.get("fp32_groups")), model, warnings)
+    return _match_by_value(_tensors_in(optimizer.get("fp32_groups")), model, log)
 
 
 def _tensors_in(groups: object) -> list[LazyTensor]:
@@ -34,8 +36,8 @@ def _sample(tensor: LazyTensor, ledger: ReadLedger | None = None) -> object:
     return tensor.dtype, tensor.shape, peek(tensor, 0, min(tensor.numel, _SAMPLE_ELEMENTS), ledger).tobytes()
 
 
-def _match_by_value(masters: list[LazyTensor], model: ModelStates, warnings: list[str]) -> TensorMap:
-    """Each master weight belongs to the module's tensor that it rounds to."""
+def _match_by_value(masters: list[LazyTensor], model: ModelStates, log: Log) -> TensorMap:
+    """Name each master weight after the module's tensor that it rounds to."""
     if not masters:
         return {}
     copies = {t: name for name, t in reversed(model.module.items()) if t.dtype.is_float}
@@ -53,7 +55,11 @@ def _match_by_value(masters: list[LazyTensor], model: ModelStates, warnings: lis
             raise MismatchError(
                 "stale_shard",
                 f"A master weight of shape {list(master.shape)} in {model.path} matches no tensor of its module.",
-                "The weights were changed after the last step. Take the module's with `ckpt convert --key module`.",
+                RunCommand(
+                    "The weights were changed after the last step. Take the module's with {}.",
+                    "convert",
+                    (model.path, "out", "--key", "module"),
+                ),
                 model.path,
             )
         if len(matches) > 1 and not same_bits(master, cast(matches[0], master.dtype)):
@@ -61,7 +67,7 @@ def _match_by_value(masters: list[LazyTensor], model: ModelStates, warnings: lis
         named[copies[matches[0]]] = master
         bucket.remove(matches[0])
     if unsure:
-        warnings.append(
+        log.warn(
             f"{listed(dict.fromkeys(unsure))} are equal in half precision, and their master weights have no names, "
             "so these were paired in order. Each is right at least to half precision."
         )

@@ -2,34 +2,42 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 from ckpttools.errors import MismatchError, UnsupportedError, damaged
-from ckpttools.formats.tree import mapping_of
+from ckpttools.fixes import UseOption
+from ckpttools.formats.tree import SavedTensor, mapping_of
+from ckpttools.formats.twins import Twin, Twins
 from ckpttools.layouts.zero.files import RankFiles
+from ckpttools.layouts.zero.nvme import is_on_nvme, swapped_vector
 from ckpttools.layouts.zero.ranks import missing_ranks, require_one_save
 from ckpttools.layouts.zero.states import (
     ModelStates,
     OptimizerLayout,
     OptimizerShard,
     Shapes,
-    read_model_states,
+    model_states_in,
     release,
+    require_own_rank,
     shapes_of,
 )
-from ckpttools.tensors.lazy import Joined, LazyTensor, Striped, TensorMap
+from ckpttools.log import Log
+from ckpttools.storage.catalog import Folder
+from ckpttools.tensors.lazy import Joined, LazyTensor, TensorMap
+from ckpttools.tensors.many_files import read_each
+from ckpttools.tensors.striped import Striped, stripe_length, unstripe
 from ckpttools.wording import listed
 
 # Model files that nothing is needed from are read only to compare their step, and only up to this many tensors.
 _TENSORS_READ_TO_COMPARE = 5000
 
 
-def stripe_length(shape: Sequence[int], world_size: int) -> int:
-    return -(-math.prod(shape) // world_size)
-
-
-def stage3_masters(model: ModelStates, shards: Sequence[OptimizerShard], layout: OptimizerLayout) -> TensorMap:
+def stage3_masters(
+    model: ModelStates, shards: Sequence[OptimizerShard], layout: OptimizerLayout, folder: Folder
+) -> TensorMap:
     listing = model.entries.get("param_shapes") or layout.param_shapes
     if isinstance(listing, list):
         sub_groups = [shapes_of(shapes, model.path) for shapes in listing]
@@ -42,26 +50,21 @@ def stage3_masters(model: ModelStates, shards: Sequence[OptimizerShard], layout:
         message = f"{model.path} lists {len(sub_groups)} sub-groups, but {shards[0].path.name} has {len(vectors)}."
         raise MismatchError("stale_shard", message, "Copy the right file into place.", model.path)
     masters: TensorMap = {}
-    for shapes, by_rank in zip(sub_groups, vectors, strict=True):
-        _require_lengths(shapes, by_rank, shards, model)
+    for shapes, saved in zip(sub_groups, vectors, strict=True):
+        by_rank = saved
+        needed = sum(stripe_length(shape, len(shards)) for shape in shapes.values())
+        if needed and is_on_nvme(model, folder):
+            by_rank = [
+                vector if vector.numel else swapped_vector(vector, needed, rank, len(shards), model, folder)
+                for rank, vector in enumerate(saved)
+            ]
+        _require_lengths(needed, by_rank, shards, model)
         masters |= unstripe(shapes, by_rank)
     return masters
 
 
-def unstripe(shapes: Shapes, by_rank: Sequence[LazyTensor]) -> TensorMap:
-    tensors: TensorMap = {}
-    offset = 0
-    for name, shape in shapes.items():
-        stripe = stripe_length(shape, len(by_rank))
-        tensors[name] = Striped(by_rank, offset, stripe, shape)
-        offset += stripe
-    return tensors
-
-
-def frozen_parameters(
-    model: ModelStates, files: RankFiles, world_size: int, warnings: list[str], *, trust: bool
-) -> TensorMap:
-    """Each rank's model file holds its stripe of every frozen parameter."""
+def frozen_parameters(model: ModelStates, files: RankFiles, world_size: int, log: Log, *, trust: bool) -> TensorMap:
+    """Gather the frozen parameters, of which each rank's model file holds a stripe."""
     shapes = model.frozen_shapes
     paths = [files.model_path(rank, stage3=True) for rank in range(world_size)]
     present = [files.model[rank] for rank in range(world_size) if rank in files.model]
@@ -69,31 +72,84 @@ def frozen_parameters(
         if shapes:
             raise missing_ranks(missing, world_size)
         names = listed(path.name for path in missing)
-        warnings.append(f"The weights are complete, but training cannot resume without {names}.")
+        log.warn(f"The weights are complete, but training cannot resume without {names}.")
     if not shapes:
         present = present[: 1 + _TENSORS_READ_TO_COMPARE // max(1, len(model.module))]
-    steps, fragments = {}, []
-    for path in present:
-        states = model if path == model.path else read_model_states(path)
-        steps[path] = {"step": states.count("global_steps")}
-        fragments.append(_fragments(states, shapes, world_size))
+    ranks = _read_model_files(model, files.folder, present, world_size)
     if not trust:
-        require_one_save(steps)
-    return {name: unstripe({name: shape}, [rank[name] for rank in fragments])[name] for name, shape in shapes.items()}
+        require_one_save({path: {"step": rank.step} for path, rank in zip(present, ranks, strict=True)})
+    return {
+        name: Striped(_Fragments(ranks, name), 0, stripe_length(shape, world_size), shape)
+        for name, shape in shapes.items()
+    }
 
 
-def _fragments(states: ModelStates, shapes: Shapes, world_size: int) -> TensorMap:
-    fragments = mapping_of(states.entries.get("frozen_param_fragments"))
+@dataclass(frozen=True)
+class _ModelFile:
+    step: int | None
+    fragments: dict[str, SavedTensor]
+    """For a twin, those of its original."""
+    twin: Twin | None = None
+
+
+class _Fragments(Sequence[LazyTensor]):
+    """Each rank's stripe of one frozen parameter. They are made when needed, since there are tensors times ranks."""
+
+    def __init__(self, ranks: list[_ModelFile], name: str) -> None:
+        self._ranks = ranks
+        self._name = name
+
+    def __len__(self) -> int:
+        return len(self._ranks)
+
+    def __getitem__(self, index: Any) -> Any:
+        rank = self._ranks[index]
+        return rank.fragments[self._name] if rank.twin is None else rank.twin.counterpart(rank.fragments[self._name])
+
+
+def _read_model_files(model: ModelStates, folder: Folder, paths: list[Path], world_size: int) -> list[_ModelFile]:
+    shapes, twins, parsed = model.frozen_shapes, Twins(), {}
+
+    def digest(states: ModelStates) -> _ModelFile:
+        return _ModelFile(states.count("global_steps"), _fragments(states, model, shapes, world_size))
+
+    def read(path: Path) -> _ModelFile:
+        if path == model.path:
+            return digest(model)
+        found = twins.read(folder.file(path.name))
+        require_own_rank(path, found.saved_as)
+        saved = found.original if isinstance(found, Twin) else found
+        if saved.file not in parsed:
+            parsed[saved.file] = digest(model_states_in(saved.tree, saved.file.path, has_crcs=saved.has_crcs))
+        return replace(parsed[saved.file], twin=found if shapes and isinstance(found, Twin) else None)
+
+    return read_each(paths, read)
+
+
+def _fragments(states: ModelStates, first: ModelStates, shapes: Shapes, world_size: int) -> dict[str, SavedTensor]:
+    fragments, firsts = (mapping_of(file.entries.get("frozen_param_fragments")) for file in (states, first))
     for name, shape in shapes.items():
         fragment = fragments.get(name)
-        if not isinstance(fragment, LazyTensor):
+        if not isinstance(fragment, SavedTensor):
             raise damaged(states.path, f"lacks its part of the frozen parameter {name!r}")
+        if fragment.dtype is not firsts[name].dtype:
+            message = (
+                f"{states.path} holds {name!r} as {fragment.dtype}, but {first.path.name} as {firsts[name].dtype}."
+            )
+            raise MismatchError("stale_shard", message, "Copy the right file into place.", states.path)
         if fragment.numel != stripe_length(shape, world_size):
             raise UnsupportedError(
                 "unsupported",
                 f"{states.path} holds {fragment.numel:,} elements of the frozen parameter {name!r} {list(shape)}, "
                 f"not one part in {world_size}: it is quantised, or partitioned in an unknown way.",
-                "Pass `--exclude-frozen-parameters`, and take the frozen weights from the base model.",
+                (
+                    UseOption(
+                        "Pass {}.",
+                        "exclude_frozen_parameters",
+                        otherwise="Use `ckpt zero-to-fp32 --exclude-frozen-parameters`.",
+                    ),
+                    "Then take the frozen weights from the base model.",
+                ),
                 states.path,
             )
     return fragments
@@ -111,19 +167,11 @@ def _require_known_order(model: ModelStates, layout: OptimizerLayout, listing: o
 
 
 def _require_lengths(
-    shapes: Shapes, by_rank: Sequence[LazyTensor], shards: Sequence[OptimizerShard], model: ModelStates
+    needed: int, by_rank: Sequence[LazyTensor], shards: Sequence[OptimizerShard], model: ModelStates
 ) -> None:
-    needed = sum(stripe_length(shape, len(shards)) for shape in shapes.values())
     for shard, vector in zip(shards, by_rank, strict=True):
         if vector.numel == needed and vector.dtype is by_rank[0].dtype:
             continue
-        if not vector.numel and (shard.path.parent / "offloaded_tensors").is_dir():
-            raise UnsupportedError(
-                "unsupported",
-                f"{shard.path} holds no master weights: NVMe offload left them in offloaded_tensors/.",
-                "Resume the run and save with `save_16bit_model`, or with `offload_optimizer.device` set to cpu.",
-                shard.path,
-            )
         raise MismatchError(
             "stale_shard",
             f"{shard.path} holds {vector.numel:,} {vector.dtype} elements where the parameters "

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from ckpttools.formats.tree import mapping_of
 from ckpttools.layouts.zero.states import ModelStates
+from ckpttools.log import Log
+from ckpttools.models.model import Role
 from ckpttools.tensors.lazy import Shape, TensorMap
 from ckpttools.wording import counted, listed
 
@@ -14,16 +16,13 @@ from ckpttools.wording import counted, listed
 @dataclass(frozen=True)
 class StateDict:
     tensors: TensorMap
-    frozen: frozenset[str]
-    buffers: frozenset[str]
+    roles: dict[str, Role]
     lost: list[str]
     """Names whose values are in no file."""
 
 
-def assemble(
-    model: ModelStates, masters: TensorMap, gathered_frozen: TensorMap | None, warnings: list[str]
-) -> StateDict:
-    """`gathered_frozen` is None below stage 3, where the module holds real values for every key."""
+def assemble(model: ModelStates, masters: TensorMap, gathered_frozen: TensorMap | None, log: Log) -> StateDict:
+    """Build the state dict. `gathered_frozen` is None below stage 3, where the module holds every value."""
     known = {**(gathered_frozen or {}), **masters}
     placeholder_shapes = set() if gathered_frozen is None else _placeholder_shapes(model, masters)
     buffer_names = model.buffer_names or set()
@@ -38,30 +37,34 @@ def assemble(
             tensors[name] = best or saved
     if unlisted := [name for name in masters if name not in tensors]:
         tensors |= {name: masters[name] for name in unlisted}
-        warnings.append(
+        log.warn(
             f"The model's state_dict() renames or omits {counted(len(unlisted), 'trained parameter')}; "
             f"they are written under their parameter names: {listed(unlisted)}."
         )
-    if model.left_out:
-        warnings.append(f"Left out, as they are not tensors: {listed(model.left_out)}.")
-    in_buffers = frozenset(name for name, tensor in tensors.items() if tensor in buffers)
+    for omission in model.omissions:
+        log.warn(omission)
     trained = set(masters.values())
-    if masters and model.buffer_names is not None:
-        frozen = frozenset(n for n, tensor in tensors.items() if tensor not in trained and n not in in_buffers)
+    if masters:
+        roles = dict.fromkeys(tensors if model.buffer_names is not None else model.frozen_shapes, Role.FROZEN)
+        roles |= {name: Role.TRAINED for name, tensor in tensors.items() if tensor in trained}
     else:
-        frozen = frozenset(name for name in model.frozen_shapes if name in tensors)
-    return StateDict(tensors, frozen, in_buffers, lost)
+        roles = dict.fromkeys(tensors if model.frozen_shapes else (), Role.TRAINED)
+        roles |= dict.fromkeys(model.frozen_shapes, Role.FROZEN)
+    roles |= {name: Role.BUFFER for name, tensor in tensors.items() if tensor in buffers}
+    return StateDict(tensors, {name: role for name, role in roles.items() if name in tensors}, lost)
 
 
 def _placeholder_shapes(model: ModelStates, masters: TensorMap) -> set[Shape]:
-    """[0] today, [1] in early releases."""
+    """Return the shapes that stand in for a sharded parameter: [0] today, and [1] in early releases."""
     stand_ins = (model.module[name].shape for name, t in masters.items() if name in model.module and t.numel > 1)
     return {(0,)} | ({(1,)} & set(stand_ins))
 
 
 def _tied_partners(model: ModelStates, known: TensorMap) -> TensorMap:
-    """Module entries that are one tensor are tied. `shared_params` is only a second source: it misses some ties,
-    and wrongly joins all parameters that have no elements."""
+    """Return the best copy for each name that shares its tensor in the module with a known one.
+
+    `shared_params` is only a second source: it misses some ties, and wrongly joins all parameters without elements.
+    """
     module = model.module
     owners = [name for name in known if name in module]
     claims = Counter(module[name] for name in owners)

@@ -11,12 +11,12 @@ from typing import Any
 from ckpttools.errors import MismatchError, UnsupportedError, damaged
 from ckpttools.formats.detect import read_torch_file
 from ckpttools.formats.flatten import flatten
+from ckpttools.formats.scalars import scalar
 from ckpttools.formats.torch_read import TorchFile
 from ckpttools.formats.tree import Inert, attributes_of, mapping_of
 from ckpttools.layouts.zero.files import ranks_in_name
-from ckpttools.tensors.dtypes import BFLOAT16, FLOAT32
-from ckpttools.tensors.lazy import LazyTensor, Shape, TensorMap, cast
-from ckpttools.tensors.stream import to_array
+from ckpttools.storage.source import SourceFile
+from ckpttools.tensors.lazy import LazyTensor, Shape, TensorMap
 
 Shapes = dict[str, Shape]
 
@@ -38,8 +38,8 @@ class ModelStates:
     entries: dict[Any, Any]
     """The file's top level, where the user's client state is merged in too."""
     module: TensorMap
-    left_out: list[str]
-    """Entries of the state dict that are not tensors."""
+    omissions: list[str]
+    """Warnings about what `module` leaves out of the saved state dict."""
     has_crcs: bool
 
     def count(self, key: str) -> int | None:
@@ -74,7 +74,7 @@ class ModelStates:
 
 @dataclass(frozen=True)
 class OptimizerShard:
-    """A digest, not the tree: there may be thousands of ranks."""
+    """What is kept of one rank's optimizer file. There may be thousands, so the tree is not."""
 
     path: Path
     partitioning: Partitioning
@@ -99,9 +99,9 @@ class OptimizerLayout:
     version: str | None
 
 
-def read_model_states(path: Path) -> ModelStates:
-    saved = read_shard(path)
-    return model_states_in(saved.tree, path, has_crcs=saved.has_crcs)
+def read_model_states(file: SourceFile) -> ModelStates:
+    saved = read_shard(file)
+    return model_states_in(saved.tree, file.path, has_crcs=saved.has_crcs)
 
 
 def model_states_in(tree: Any, path: Path, *, has_crcs: bool) -> ModelStates:
@@ -109,11 +109,11 @@ def model_states_in(tree: Any, path: Path, *, has_crcs: bool) -> ModelStates:
     if "module" not in entries:
         raise damaged(path, "is not a DeepSpeed model file: it has no `module`")
     flattened = flatten(entries["module"], path)
-    return ModelStates(path, entries, flattened.require_readable(path), flattened.others, has_crcs)
+    return ModelStates(path, entries, flattened.require_readable(path), flattened.omissions(), has_crcs)
 
 
-def read_optimizer_shard(path: Path) -> tuple[OptimizerShard, OptimizerLayout]:
-    saved = read_shard(path)
+def read_optimizer_shard(file: SourceFile) -> tuple[OptimizerShard, OptimizerLayout]:
+    saved, path = read_shard(file), file.path
     top = mapping_of(saved.tree)
     state = mapping_of(top.get("optimizer_state_dict"))
     partitioning = next((kind for kind in Partitioning if kind.value in state), None)
@@ -152,25 +152,22 @@ def shapes_of(entries: Any, path: Path) -> Shapes:
 
 
 def release(version: object) -> tuple[int, ...]:
-    """Releases before 0.4.0 record no version, and give ()."""
+    """Return a version as numbers. Releases before 0.4.0 record none, and give ()."""
     return tuple(map(int, re.findall(r"[0-9]{1,6}", version)[:3])) if isinstance(version, str) else ()
 
 
-def scalar(value: object) -> float | None:
-    """A number, whether it was saved as one or as a tensor of one element."""
-    if isinstance(value, LazyTensor) and value.numel == 1:
-        return float(to_array(cast(value, FLOAT32) if value.dtype is BFLOAT16 else value).real.item())
-    return value if isinstance(value, int | float) else None
-
-
-def read_shard(path: Path) -> TorchFile:
-    saved = read_torch_file(path)
-    # Nothing else in a shard says which rank it is from.
-    original = ranks_in_name(f"{saved.saved_as}.pt")
-    if original is not None and original != ranks_in_name(path.name):
-        message = f"{path} was saved as {saved.saved_as}.pt: it is another rank's file, copied or renamed."
-        raise MismatchError("stale_shard", message, "Put the original file back under this name.", path)
+def read_shard(file: SourceFile) -> TorchFile:
+    saved = read_torch_file(file)
+    require_own_rank(file.path, saved.saved_as)
     return saved
+
+
+def require_own_rank(path: Path, saved_as: str | None) -> None:
+    """Raise if the file was saved under another rank's name. Nothing else in a shard says which rank it is from."""
+    original = ranks_in_name(f"{saved_as}.pt")
+    if original is not None and original != ranks_in_name(path.name):
+        message = f"{path} was saved as {saved_as}.pt: it is another rank's file, copied or renamed."
+        raise MismatchError("stale_shard", message, "Put the original file back under this name.", path)
 
 
 def _as_list(value: Any) -> list[Any]:

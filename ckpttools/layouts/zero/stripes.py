@@ -6,20 +6,20 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 
-from ckpttools.layouts.zero.stage3 import stripe_length
 from ckpttools.tensors.dtypes import Array
 from ckpttools.tensors.lazy import LazyTensor, Workspace
+from ckpttools.tensors.striped import stripe_length
 
 
 class Stripes:
-    """Shared by all ranks, so that a plan's size does not grow with parameters times ranks."""
+    """Tensors cut for stage 3. All ranks share one, so that a plan does not grow with parameters times ranks."""
 
     def __init__(self, tensors: Sequence[LazyTensor], world_size: int) -> None:
         self.tensors = tensors
         self.starts = [0, *accumulate(stripe_length(tensor.shape, world_size) for tensor in tensors)]
 
     def of_rank(self, rank: int) -> LazyTensor:
-        """That rank's stripe of each tensor, back to back, padded with zeros."""
+        """Return that rank's stripe of each tensor, back to back, padded with zeros."""
         return _RankVector(self, rank)
 
 

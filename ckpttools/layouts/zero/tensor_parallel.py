@@ -15,6 +15,7 @@ from ckpttools.layouts.zero.consolidate import Reading, consolidate
 from ckpttools.layouts.zero.files import TagFiles
 from ckpttools.layouts.zero.state_dict import StateDict
 from ckpttools.layouts.zero.states import ModelStates
+from ckpttools.models.model import Role
 from ckpttools.tensors.dtypes import FLOAT32, Array
 from ckpttools.tensors.lazy import LazyTensor, Shape, TensorMap, Window, Workspace, read_float32
 from ckpttools.tensors.mosaic import Tile, from_tiles
@@ -42,7 +43,7 @@ class _Unscaled(LazyTensor):
 
 
 def _recorded_splits(files: TagFiles, model: ModelStates) -> dict[str, Any]:
-    """Each parameter's entry in AutoTP's map, by name."""
+    """Return each parameter's entry in AutoTP's map, by name."""
     recorded = mapping_of(mapping_of(model.entries.get("universal_checkpoint_info")).get("affine_map"))
     if recorded.get("version") != _MAP_VERSION:
         raise unrecorded_split(
@@ -71,12 +72,14 @@ def merge_slices(files: TagFiles, models: Sequence[ModelStates], reading: Readin
                 raise damaged(models[0].path, f"records a split of {name!r} that does not add up ({error})") from error
     unmapped = [name for name, tensor in first.tensors.items() if tensor not in merged and tensor.numel]
     unknown = [
-        n for n in unmapped if n not in first.buffers or not all(_alike(r.tensors[n], first.tensors[n]) for r in ranks)
+        n
+        for n in unmapped
+        if first.roles.get(n) is not Role.BUFFER or not all(_alike(r.tensors[n], first.tensors[n]) for r in ranks)
     ]
     if unknown:
         raise unrecorded_split(files, f"its affine_map has no entry for {listed(unknown, 3)}")
     if drifted:
-        reading.warnings.append(f"The ranks' copies of {listed(dict.fromkeys(drifted))} differ; the first is used.")
+        reading.log.warn(f"The ranks' copies of {listed(dict.fromkeys(drifted))} differ; the first is used.")
     tensors: TensorMap = {name: merged.get(tensor, tensor) for name, tensor in first.tensors.items()}
     return replace(first, tensors=tensors)
 
@@ -98,7 +101,7 @@ def whole_from_slices(name: str, split: Any, slices: Sequence[LazyTensor], drift
 
 
 def _tiles(values: LazyTensor, offset: int, strides: Shape, shape: Shape) -> Iterator[Tile]:
-    """A strided piece of the whole tensor, as boxes."""
+    """Cut a strided piece of the whole tensor into boxes."""
     if not values.numel:
         return
     if strides == contiguous_strides(shape):
@@ -125,7 +128,7 @@ def _alike(first: LazyTensor, second: LazyTensor) -> bool:
 def unrecorded_split(files: TagFiles, missing: str) -> UnsupportedError:
     return UnsupportedError(
         "unsupported",
-        f"{files.folder} is a tensor-parallel checkpoint that does not record how each tensor was split: {missing}.",
+        f"{files.path} is a tensor-parallel checkpoint that does not record how each tensor was split: {missing}.",
         "Merge it with the training framework's own converter, which knows the model, such as Megatron's.",
-        files.folder,
+        files.path,
     )

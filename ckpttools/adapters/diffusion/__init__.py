@@ -1,0 +1,1 @@
+"""LoRAs of diffusion models, as diffusers, kohya and ComfyUI save them."""

@@ -1,0 +1,1 @@
+"""The steps that load a whole model with transformers and PEFT."""

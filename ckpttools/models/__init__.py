@@ -1,0 +1,1 @@
+"""A model with its config, tokenizer and other side files, and the transforms on it."""

@@ -1,0 +1,1 @@
+"""Checking the destination, writing files and committing them."""

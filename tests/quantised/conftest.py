@@ -1,0 +1,3 @@
+from tests.lora.conftest import offline
+
+__all__ = ["offline"]
