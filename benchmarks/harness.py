@@ -6,6 +6,7 @@ Keep torch out of the process that imports this: a child's peak memory starts at
 from __future__ import annotations
 
 import argparse
+import compileall
 import os
 import shutil
 import statistics
@@ -13,9 +14,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 CKPT = (sys.executable, "-m", "ckpttools")
@@ -25,8 +26,11 @@ CKPT = (sys.executable, "-m", "ckpttools")
 class Contender:
     name: str
     command: Sequence[object]
-    inputs: Path
+    inputs: Path | None
+    """To put into the page cache, or to drop from it, before each run."""
     output: Path | None
+    environment: Mapping[str, str] = field(default_factory=dict)
+    most_rounds: int | None = None
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class Measurement:
     fastest: float
     slowest: float
     peak_mb: float
+    processor_seconds: float
+    weight_files: int
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -47,12 +53,12 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 
 @contextmanager
-def work_folder(chosen: Path | None) -> Iterator[Path]:
+def work_folder(chosen: Path | None, parent: str | None = None) -> Iterator[Path]:
     if chosen is not None:
         chosen.mkdir(parents=True, exist_ok=True)
         yield chosen
     else:
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory(dir=parent) as folder:
             yield Path(folder)
 
 
@@ -73,47 +79,55 @@ def remove(path: Path | None) -> None:
 
 def compare(contenders: Sequence[Contender], rounds: int, *, warm: bool) -> dict[str, Measurement]:
     """The contenders take turns in each round. The last round's outputs are left for checking."""
-    runs: dict[str, list[tuple[float, float]]] = {contender.name: [] for contender in contenders}
-    for _ in range(rounds):
+    # As pip does when it installs a wheel, and has done for the peers.
+    compileall.compile_dir(Path(__file__).parents[1] / "ckpttools", quiet=1)
+    runs: dict[str, list[tuple[float, float, float, int]]] = {contender.name: [] for contender in contenders}
+    for number in range(rounds):
         for contender in contenders:
-            runs[contender.name].append(_run_once(contender, warm))
+            if number < (contender.most_rounds or rounds):
+                runs[contender.name].append(_run_once(contender, warm))
     results = {}
     for name, samples in runs.items():
-        seconds = [sample[0] for sample in samples]
-        peak = max(sample[1] for sample in samples)
-        results[name] = Measurement(statistics.median(seconds), min(seconds), max(seconds), peak)
+        seconds, peaks, processor, files = zip(*samples, strict=True)
+        times = statistics.median(seconds), min(seconds), max(seconds)
+        results[name] = Measurement(*times, max(peaks), statistics.median(processor), files[0])
     return results
 
 
 def print_table(title: str, results: dict[str, Measurement], baseline: str) -> None:
-    print(f"\n{title}\n\n| | median s | range s | time / {baseline} | peak MB |\n|---|---|---|---|---|")
+    print(f"\n{title}\n\n| | median s | range s | time / {baseline} | processor s | peak MB | files |\n{'|---' * 7}|")
     for name, result in results.items():
         ratio = result.seconds / results[baseline].seconds
-        spread = f"{result.fastest:.2f}-{result.slowest:.2f}"
-        print(f"| {name} | {result.seconds:.2f} | {spread} | {ratio:.2f} | {result.peak_mb:,.0f} |", flush=True)
+        times = f"{result.seconds:.2f} | {result.fastest:.2f}-{result.slowest:.2f} | {ratio:.2f}"
+        costs = f"{result.processor_seconds:.2f} | {result.peak_mb:,.0f} | {result.weight_files}"
+        print(f"| {name} | {times} | {costs} |", flush=True)
 
 
 def _environment() -> dict[str, str]:
     return {"DS_ACCELERATOR": "cpu", **os.environ}
 
 
-def _run_once(contender: Contender, warm: bool) -> tuple[float, float]:
+def _run_once(contender: Contender, warm: bool) -> tuple[float, float, float, int]:
     remove(contender.output)
-    for path in files_under(contender.inputs):
-        _set_cached(path, warm)
-    os.sync()
+    if contender.inputs is not None:
+        for path in files_under(contender.inputs):
+            _set_cached(path, warm)
+        os.sync()
+    environment = {**_environment(), **contender.environment}
     with tempfile.TemporaryFile() as log:
         started = time.perf_counter()
-        process = subprocess.Popen(list(map(str, contender.command)), stdout=log, stderr=log, env=_environment())
+        process = subprocess.Popen(list(map(str, contender.command)), stdout=log, stderr=log, env=environment)
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
         if process.returncode:
             log.seek(0)
             raise SystemExit(f"{contender.name} failed:\n{log.read().decode(errors='replace')[-2000:]}")
-    for path in files_under(contender.output) if contender.output else ():
+    outputs = files_under(contender.output) if contender.output else []
+    for path in outputs:
         with open(path, "rb") as file:
             os.fsync(file.fileno())
-    return time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6
+    seconds, weight_files = time.perf_counter() - started, sum(path.suffix != ".json" for path in outputs)
+    return seconds, usage.ru_maxrss * 1024 / 1e6, usage.ru_utime + usage.ru_stime, weight_files
 
 
 def _set_cached(path: Path, cached: bool) -> None:

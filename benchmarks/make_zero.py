@@ -35,6 +35,7 @@ def llama(layers: int, hidden: int, inner: int, vocabulary: int) -> Shapes:
 
 MODELS = {
     "1.1b": lambda: llama(22, 2048, 5632, 32000),
+    "2b": lambda: llama(44, 2048, 5632, 32000),
     "110m": lambda: llama(10, 768, 2048, 32000),
     "one-2gb-tensor": lambda: {"weight": torch.Size((250_000, 2000))},
     "50000-tensors": lambda: {f"layers.{index}.weight": torch.Size((150, 147)) for index in range(50_000)},

@@ -19,6 +19,7 @@ ADDED_TOKENS = ["<|system|>", "<|user|>", "<|assistant|>", "<|tool|>", "<|eot|>"
 MODELS = {
     "110m": (32_000, 768, 2048, 10, 12, 4),
     "1.1b": (32_000, 2048, 5632, 22, 32, 4),
+    "2b": (32_000, 2048, 5632, 44, 32, 4),
     "llama3-8b-4-layers": (128_256, 4096, 14_336, 4, 32, 8),
 }
 
@@ -50,7 +51,7 @@ def make(folder: Path) -> None:
         for part in parameter.data.view(-1).split(len(noise)):
             part.copy_(noise[: len(part)])
     tokenizer = make_tokenizer(config.vocab_size)
-    model.save_pretrained(folder / "base")
+    model.save_pretrained(folder / "base", max_shard_size="50GB")
     tokenizer.save_pretrained(folder / "base")
     tokenizer.add_tokens(ADDED_TOKENS, special_tokens=True)
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
@@ -103,14 +104,18 @@ def ckpt(name: str, source: Path, output: Path) -> Contender:
     return Contender(name, [*CKPT, "merge-lora", *arguments], source, output)
 
 
+def with_peft(source: Path, output: Path) -> Contender:
+    command = [sys.executable, "-m", "benchmarks.merge_lora", "merge_with_peft", source, output]
+    return Contender("PEFT", command, source, output)
+
+
 def beside_peers(work: Path, args: argparse.Namespace) -> None:
     source = inputs(work, "1.1b")
     ours, theirs, copy = (work / name for name in ("ours", "theirs", "copy"))
-    with_peft = [sys.executable, "-m", "benchmarks.merge_lora", "merge_with_peft", source, theirs]
     contenders = [
         ckpt("ckpt", source, ours),
         Contender("cp of the base", ["cp", "-r", "--reflink=never", source / "base", copy], source / "base", copy),
-        Contender("PEFT", with_peft, source, theirs),
+        with_peft(source, theirs),
     ]
     if not args.prepare:
         harness.print_table("1.1B parameters", harness.compare(contenders, args.rounds, warm=args.warm), "ckpt")
@@ -120,7 +125,7 @@ def beside_peers(work: Path, args: argparse.Namespace) -> None:
 
 
 def scaling(work: Path, args: argparse.Namespace) -> None:
-    contenders = [ckpt(model, inputs(work, model), work / "ours") for model in MODELS]
+    contenders = [ckpt(model, inputs(work, model), work / "ours") for model in ("110m", "1.1b", "llama3-8b-4-layers")]
     if not args.prepare:
         harness.print_table("Scaling", harness.compare(contenders, args.rounds, warm=args.warm), "1.1b")
         harness.remove(work / "ours")

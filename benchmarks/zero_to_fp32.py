@@ -28,20 +28,24 @@ def checkpoint(work: Path, model: str, stage: int, ranks: int, *, moments: bool 
     return folder
 
 
-def beside_peers(work: Path, stage: int, args: argparse.Namespace) -> None:
-    source = checkpoint(work, "1.1b", stage, 8)
-    if args.prepare:
-        return
+def deepspeed_script(work: Path, source: Path, output: Path) -> Contender:
     deepspeed = importlib.util.find_spec("deepspeed")
     if deepspeed is None or deepspeed.origin is None:
         raise SystemExit("DeepSpeed is not installed.")
     # DeepSpeed copies it beside every checkpoint; it cannot run from inside the package.
     script = shutil.copy(Path(deepspeed.origin).parent / "utils" / "zero_to_fp32.py", work)
+    return Contender("DeepSpeed", [sys.executable, script, source, output, "--safe_serialization"], source, output)
+
+
+def beside_peers(work: Path, stage: int, args: argparse.Namespace) -> None:
+    source = checkpoint(work, "1.1b", stage, 8)
+    if args.prepare:
+        return
     ours, theirs, copy, half = (work / name for name in ("ours", "theirs", "copy", "half"))
     contenders = [
         Contender("ckpt", [*CKPT, "zero-to-fp32", source, ours], source, ours),
         Contender("cp of the output", ["cp", "-r", "--reflink=never", ours, copy], ours, copy),
-        Contender("DeepSpeed", [sys.executable, script, source, theirs, "--safe_serialization"], source, theirs),
+        deepspeed_script(work, source, theirs),
         Contender("ckpt --dtype bf16", [*CKPT, "zero-to-fp32", source, half, "--dtype", "bf16"], source, half),
     ]
     results = harness.compare(contenders, args.rounds, warm=args.warm)
