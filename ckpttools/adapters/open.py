@@ -37,9 +37,8 @@ from ckpttools.models.model import Model, placeholder_names
 from ckpttools.models.parts import all_tensors
 from ckpttools.models.side_files import ADAPTER_CONFIG, SideFiles
 from ckpttools.runs.open import choose_weights, locate, read_model
+from ckpttools.storage.address import StrPath, path_of
 from ckpttools.storage.catalog import Folder, Place, folder_of
-from ckpttools.storage.stores import local_path
-from ckpttools.storage.stores.request import StrPath
 from ckpttools.tensors.lazy import TensorMap
 from ckpttools.wording import counted, listed
 
@@ -148,8 +147,8 @@ def named_base(adapter: Adapter) -> StrPath:
     if not isinstance(name, str) or not name.strip() or "\0" in name:
         raise NotFoundError("no_base", f"{adapter.config.path} names no base model.", fix, adapter.config.path)
     for above in (Path(), *(Path(os.path.normpath(adapter.folder.path / up)) for up in ("..", "../.."))):
-        if _may_be_base(above / local_path(name), adapter.folder):
-            return above / local_path(name)
+        if _may_be_base(above / path_of(name), adapter.folder):
+            return above / path_of(name)
     if name.startswith(("/", ".", "~")) or name.count("/") > 1 or "\\" in name:
         message = f"{adapter.config.path} names {name} as its base, and there is no such model here."
         raise NotFoundError("no_base", message, fix, adapter.config.path)

@@ -20,7 +20,7 @@ from ckpttools.models.average import averaged
 from ckpttools.models.keys import without_keys, without_prefix
 from ckpttools.models.trainers.together import alike, all_published
 from ckpttools.runs.open import open_model
-from ckpttools.storage.stores.request import StrPath
+from ckpttools.storage.address import StrPath
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

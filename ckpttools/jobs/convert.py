@@ -26,7 +26,7 @@ from ckpttools.models.quantised.dequantise import for_casting
 from ckpttools.models.trainers.native import QkvOrder, RotaryOrder
 from ckpttools.models.trainers.publish import published
 from ckpttools.runs.open import choose_weights, offering_rescue, read_model
-from ckpttools.storage.stores.request import StrPath
+from ckpttools.storage.address import StrPath
 from ckpttools.tensors.low_rank import single_threaded_blas
 
 if TYPE_CHECKING:

@@ -17,8 +17,9 @@ from ckpttools.models.quantised.dequantise import note_stored_form
 from ckpttools.models.side_files import CONFIG
 from ckpttools.models.trainers.together import alike
 from ckpttools.runs.open import open_model
+from ckpttools.storage.address import StrPath
 from ckpttools.storage.catalog import Folder, folder_of
-from ckpttools.storage.stores.request import HubOptions, StrPath
+from ckpttools.storage.stores.request import HubOptions
 from ckpttools.storage.text import read_json_object
 from ckpttools.tensors.compare import compare_pairs
 from ckpttools.tensors.lazy import TensorMap

@@ -7,7 +7,8 @@ from dataclasses import replace
 from ckpttools.health.report import RunReport
 from ckpttools.health.run import examine_run
 from ckpttools.jobs.job import running
-from ckpttools.storage.stores.request import HubOptions, StrPath
+from ckpttools.storage.address import StrPath
+from ckpttools.storage.stores.request import HubOptions
 from ckpttools.tensors.stream import Progress
 
 

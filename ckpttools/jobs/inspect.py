@@ -10,7 +10,8 @@ from ckpttools.layouts import ReadOptions
 from ckpttools.models.parts import flattened
 from ckpttools.models.quantised.dequantise import note_stored_form
 from ckpttools.runs.open import choose_weights, read_model
-from ckpttools.storage.stores.request import HubOptions, StrPath
+from ckpttools.storage.address import StrPath
+from ckpttools.storage.stores.request import HubOptions
 from ckpttools.tensors.lazy import tied_groups
 from ckpttools.tensors.many_files import read_each
 

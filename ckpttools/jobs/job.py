@@ -6,16 +6,16 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 from ckpttools.errors import CkptError, fix_of
 from ckpttools.fixes import worded
 from ckpttools.jobs.options import WriteOptions
 from ckpttools.layouts import model_files_to_fetch
 from ckpttools.log import Log
+from ckpttools.storage.address import StrPath, path_of
 from ckpttools.storage.catalog import Catalog, Place
-from ckpttools.storage.stores import disk_catalog, local_path, open_place
-from ckpttools.storage.stores.request import ChooseFiles, HubOptions, Request, StrPath
+from ckpttools.storage.stores import disk_catalog, open_place
+from ckpttools.storage.stores.request import ChooseFiles, HubOptions, Request
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,9 @@ class Job:
         """Return the file or folder that a path or a Hub id stands for."""
         return open_place(source, Request(choose, self.hub, bare_ids), self.disk)
 
-    def open_local(self, path: StrPath | Path) -> Place:
-        return self.disk.open(local_path(path))
+    def open_path(self, path: StrPath) -> Place:
+        """Return the file or folder at a path or a URL. Nothing is taken for a Hub id."""
+        return self.disk.open(path_of(path))
 
 
 @contextmanager
@@ -38,7 +39,7 @@ def running(function: Callable[..., object], hub: HubOptions | None = None) -> I
     parameters = inspect.signature(function).parameters
     log = Log({*parameters, *(WriteOptions.__annotations__ if "options" in parameters else ())})
     try:
-        yield Job(log, disk_catalog(log), hub or HubOptions())
+        yield Job(log, disk_catalog(log, hub), hub or HubOptions())
     except CkptError as error:
         error.fix = worded(fix_of(error), log.options) or "Check the path."
         raise

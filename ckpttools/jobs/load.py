@@ -14,8 +14,8 @@ from ckpttools.live.to_device import read_tensors
 from ckpttools.models.parts import all_tensors
 from ckpttools.optional import require_package
 from ckpttools.runs.open import choose_weights, read_model
+from ckpttools.storage.address import StrPath
 from ckpttools.storage.source import SourceFile
-from ckpttools.storage.stores.request import StrPath
 
 
 def load(path: StrPath, map_location: Any = None, *, allow: Collection[Any] = ()) -> Any:

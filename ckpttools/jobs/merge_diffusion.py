@@ -12,7 +12,7 @@ from ckpttools.errors import NotFoundError, UnsupportedError, UsageError
 from ckpttools.fixes import UseOption
 from ckpttools.jobs.options import output_settings
 from ckpttools.jobs.writing import WriteResult, Writing
-from ckpttools.storage.stores.request import StrPath
+from ckpttools.storage.address import StrPath
 from ckpttools.tensors.low_rank import single_threaded_blas
 
 

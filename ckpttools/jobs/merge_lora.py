@@ -41,8 +41,7 @@ from ckpttools.models.model import Model
 from ckpttools.models.quantised.qlora import QLoRA
 from ckpttools.models.side_files import ADAPTER_CONFIG, CONFIG
 from ckpttools.runs.open import read_model
-from ckpttools.storage.stores import local_path
-from ckpttools.storage.stores.request import StrPath
+from ckpttools.storage.address import StrPath, path_of
 from ckpttools.tensors.low_rank import single_threaded_blas
 from ckpttools.wording import counted, listed
 
@@ -110,7 +109,7 @@ def merge_lora(
         sources = [find_adapter(job.open(c.address, adapter_files_to_fetch), log, tag, c.name) for c in choices]
         is_diffusion = are_diffusion_loras(sources)
         default = _default_output(choices, sources, job, by_file=is_diffusion)
-        if not all(job.disk.exists(local_path(choice.address)) for choice in choices):
+        if not all(job.disk.exists(path_of(choice.address)) for choice in choices):
             job = replace(job, hub=replace(job.hub, revision=None))  # A revision belongs to one repository.
         target = folder_output(default if output is None else output_path(output))
         out = stack.enter_context(writing(job, target, options))
@@ -201,14 +200,14 @@ def _default_output(choices: Sequence[_Choice], sources: Sequence[AdapterSource]
 
     def local_name(address: StrPath, source: AdapterSource) -> Path:
         file = source.weights.files[0]
-        is_named = by_file and local_path(address).name == file.name
+        is_named = by_file and path_of(address).name == file.name
         is_inner = source.folder.path.parent == source.weights.path
         folder = source.weights.folder if is_inner else source.folder
         return file.with_suffix("") if is_named else folder.parent.path / folder.name
 
     paths = [
         local_name(choice.address, source)
-        if job.disk.exists(local_path(choice.address))
+        if job.disk.exists(path_of(choice.address))
         else Path(os.fspath(choice.address).partition("@")[0].rstrip("/").rpartition("/")[2])
         for choice, source in zip(choices, sources, strict=True)
     ]

@@ -9,8 +9,8 @@ from typing import TypedDict
 
 from ckpttools.errors import UsageError
 from ckpttools.output.settings import DEFAULT_SHARD_BYTES, OutputSettings, names_one_file
-from ckpttools.storage.stores import local_path
-from ckpttools.storage.stores.request import HubOptions, StrPath
+from ckpttools.storage.address import StrPath, path_of
+from ckpttools.storage.stores.request import HubOptions
 from ckpttools.tensors.dtypes import parse_output_dtype
 from ckpttools.tensors.stream import Progress
 from ckpttools.wording import parse_size
@@ -50,7 +50,7 @@ class WriteOptions(TypedDict, total=False):
 
 
 def output_path(output: StrPath) -> Path:
-    path, typed = local_path(output), os.fspath(output)
+    path, typed = path_of(output), os.fspath(output)
     if not typed.strip():
         raise UsageError("The output is an empty string.", "Give a path; `.` is the current folder.")
     if typed.endswith("/") and names_one_file(path):

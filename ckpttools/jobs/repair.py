@@ -11,9 +11,8 @@ from ckpttools.health.repair import plan_file_repair, plan_folder_repair, requir
 from ckpttools.jobs.job import running
 from ckpttools.output.commit import Commit, claimed
 from ckpttools.output.destination import require_apart, require_new
+from ckpttools.storage.address import StrPath, path_of
 from ckpttools.storage.catalog import Folder
-from ckpttools.storage.stores import local_path
-from ckpttools.storage.stores.request import StrPath
 from ckpttools.tensors.stream import Progress
 from ckpttools.wording import listed
 
@@ -52,10 +51,11 @@ def repair(
         CkptError: If nothing can be recovered. Then there is no output.
     """
     with running(repair) as job:
-        source, target, log = job.open_local(path), local_path(output), job.log
+        source, target, log = job.open_path(path), path_of(output), job.log
         require_apart(target, source.path, job.disk)
-        with claimed(target, job.disk, dry_run=dry_run) as destination:
-            require_new(destination, is_folder=isinstance(source, Folder))
+        is_one_file = not isinstance(source, Folder)
+        with claimed(target, job.disk, dry_run=dry_run, is_one_file=is_one_file) as destination:
+            require_new(destination, is_folder=not is_one_file)
             if isinstance(source, Folder):
                 plan, whole = plan_folder_repair(source, tag, log)
             else:
@@ -73,10 +73,7 @@ def repair(
                 for message in unmended(copy if isinstance(source, Folder) else copy.file(target.name), target):
                     log.warn(message, code="unmended")
 
-            is_one_file = not isinstance(source, Folder)
-            commit = Commit(
-                plan.files, is_one_file=is_one_file, allow_non_finite=True, progress=progress, before_commit=check
-            )
+            commit = Commit(plan.files, allow_non_finite=True, progress=progress, before_commit=check)
             if non_finite := destination.commit(commit):
                 log.warn(f"NaN or infinite values were copied as they are, in {listed(non_finite)}.")
     complete = not (lost or plan.lost_files or log.has("unmended"))

@@ -13,8 +13,7 @@ from ckpttools.output.commit import Commit, claimed
 from ckpttools.output.destination import require_apart, require_new
 from ckpttools.runs.open import choose_shards
 from ckpttools.runs.reshard import reshard_save
-from ckpttools.storage.stores import local_path
-from ckpttools.storage.stores.request import StrPath
+from ckpttools.storage.address import StrPath, path_of
 from ckpttools.tensors.stream import Progress
 
 
@@ -66,8 +65,8 @@ def reshard(
         fix = UseOption("Give {} the new number of GPUs.", "world_size")
         raise UsageError(f"{world_size} is not a number of ranks.", fix)
     with running(reshard) as job:
-        target, log = local_path(output), job.log
-        weights = choose_shards(job.open_local(checkpoint), log, tag, ZERO)
+        target, log = path_of(output), job.log
+        weights = choose_shards(job.open_path(checkpoint), log, tag, ZERO)
         require_apart(target, (weights.home or weights.folder).path, job.disk)
         with claimed(target, job.disk, dry_run=dry_run) as destination:
             require_new(destination, is_folder=True)

@@ -13,7 +13,7 @@ from ckpttools.models.model import Model
 from ckpttools.models.quantised.dequantise import for_casting
 from ckpttools.models.resize import resized, with_tokens
 from ckpttools.models.text_encoders import with_text_encoders
-from ckpttools.storage.stores.request import StrPath
+from ckpttools.storage.address import StrPath
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -20,8 +20,7 @@ from ckpttools.resuming.command import check_words, require_runnable, require_si
 from ckpttools.resuming.plan import Plan, make_plan
 from ckpttools.resuming.record import FoundRecord, Record, record_for
 from ckpttools.resuming.result import TrainingResult
-from ckpttools.storage.stores import local_path
-from ckpttools.storage.stores.request import StrPath
+from ckpttools.storage.address import StrPath, path_of
 
 
 def resume(
@@ -84,7 +83,7 @@ def resume(
     for flag, count in (("--fp32-steps", fp32_steps), ("--split-batch", split_batch), ("--trained-on", trained_on)):
         if count is not None and count < 1:
             raise UsageError(f"`{flag}` is {count}.", "Give 1 or more.")
-    source, named = choose.locate_run(None if run is None else local_path(run))
+    source, named = choose.locate_run(None if run is None else path_of(run))
     found = _find_record(source, attempts, is_needed=not words)
     earlier_runs = _earlier_runs(source, found)
 
@@ -131,7 +130,7 @@ def resume(
     else:
         raise _no_command(source, choice, changes, auto=auto)
     record = replace(record, world_size=trained_on or (found.record.world_size if found else None))
-    target = run_folder.default_output(source) if output is None else run_folder.absolute(local_path(output))
+    target = run_folder.default_output(source) if output is None else run_folder.absolute(path_of(output))
     run_folder.require_usable(target, earlier_runs, choose.saved_in_any(earlier_runs))
     plan = make_plan(record, target, choice, stated_rank_count(record.command), auto=auto)
     _warn_of_limits(plan, attempts)

@@ -23,8 +23,8 @@ from ckpttools.models.trainers.publish import published
 from ckpttools.output.commit import Destination, claimed
 from ckpttools.output.model import write_model
 from ckpttools.runs.open import open_model
+from ckpttools.storage.address import StrPath
 from ckpttools.storage.catalog import Folder, folder_of
-from ckpttools.storage.stores.request import StrPath
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Writing:
         return model.with_origin(files=(*model.origin.files, *(f.path for f in model.side_files.origins.values())))
 
     def write(self, model: Model, before_commit: Callable[[Folder], dict[str, object]] | None = None) -> WriteResult:
-        """Write the model. `before_commit` gets the new files; it may raise, or return more details."""
+        """Write the model. `before_commit` gets the new files, on a disk; it may raise, or return more details."""
         details, log = dict(model.origin.details), self.job.log
 
         def check(staged: Folder) -> None:
@@ -110,7 +110,7 @@ class Writing:
         settings = output_settings(self.options)
         if not settings.is_one_file(self.output.path):
             warn_of_misfits(model, self.output, log)
-        written = write_model(model, self.output, settings, log, check)
+        written = write_model(model, self.output, settings, log, check if before_commit else None)
         dtype = main_dtype(written.tensors)
         return WriteResult(
             self.output.path,
@@ -128,5 +128,6 @@ class Writing:
 @contextmanager
 def writing(job: Job, output: Path, options: WriteOptions) -> Iterator[Writing]:
     dry_run, distributed = options.get("dry_run", False), options.get("distributed", False)
-    with claimed(output, job.disk, dry_run=dry_run, distributed=distributed) as destination:
+    is_one_file = output_settings(options).is_one_file(output)
+    with claimed(output, job.disk, dry_run=dry_run, is_one_file=is_one_file, distributed=distributed) as destination:
         yield Writing(job, options, destination)

@@ -18,7 +18,7 @@ from ckpttools.layouts import ZERO, ReadOptions, Weights
 from ckpttools.models.keys import without_keys, without_prefix
 from ckpttools.models.trainers.publish import published
 from ckpttools.runs.open import choose_weights, has_other_tags, offering_rescue, read_model
-from ckpttools.storage.stores.request import StrPath
+from ckpttools.storage.address import StrPath
 from ckpttools.tensors.dtypes import FLOAT32, SHORT_NAMES
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def zero_to_fp32(
     if not as_adapter and (adapter_name is not None or lora_alpha is not None or save_embeddings):
         raise UsageError("An option for adapters was given.", UseOption("Add {}.", "as_adapter"))
     with running(zero_to_fp32, hub_options(options)) as job:
-        weights = choose_weights(job.open_local(checkpoint), job.log, tag, ZERO)
+        weights = choose_weights(job.open_path(checkpoint), job.log, tag, ZERO)
         label = SHORT_NAMES[settings.dtype or FLOAT32] + ("-adapter" if as_adapter else "")
         target = _default_output(weights, label) if output is None else output_path(output)
         with writing(job, target, options) as out, offering_rescue(weights):

@@ -15,8 +15,7 @@ from ckpttools.output.commit import claimed
 from ckpttools.output.model import write_model
 from ckpttools.output.settings import names_one_file
 from ckpttools.runs.open import choose_weights, read_model
-from ckpttools.storage.stores import local_path
-from ckpttools.storage.stores.request import StrPath
+from ckpttools.storage.address import StrPath, path_of
 from ckpttools.tensors.dtypes import FLOAT32, all_finite
 from ckpttools.tensors.lazy import LazyTensor, Tensors, cast_floats
 from ckpttools.tensors.stream import fill_arrays
@@ -65,11 +64,14 @@ def write_weights(
     is_one_file: bool = False,
 ) -> list[str]:
     """Write the weights over any older ones, NaN and all. Returns the warnings."""
-    path = local_path(output)
+    path = path_of(output)
     file_format = "safetensors" if safetensors else None if names_one_file(path) else "torch"
     settings = output_settings({"dtype": precision, "file_format": file_format, "max_shard_size": shard_size})
     settings = replace(settings, overwrite=True, allow_non_finite=True, always_one_file=is_one_file)
-    with running(write_weights) as job, claimed(path, job.disk, dry_run=False) as destination:
+    with (
+        running(write_weights) as job,
+        claimed(path, job.disk, dry_run=False, is_one_file=settings.is_one_file(path)) as destination,
+    ):
         written = write_model(_open(job, checkpoint, tag, exclude_frozen), destination, settings, job.log)
         if written.removed:
             job.log.warn(f"Removed older weights from {path}: {listed(written.removed)}.")
@@ -78,10 +80,10 @@ def write_weights(
 
 def is_tag(checkpoint: StrPath, name: str) -> bool:
     with running(is_tag) as job:
-        status = job.disk.status(local_path(checkpoint) / name)
+        status = job.disk.status(path_of(checkpoint) / name)
         return status is not None and status.is_folder
 
 
 def _open(job: Job, checkpoint: StrPath, tag: str | None, exclude_frozen: bool) -> Model:
-    weights = choose_weights(job.open_local(checkpoint), job.log, None if tag is None else str(tag), ZERO)
+    weights = choose_weights(job.open_path(checkpoint), job.log, None if tag is None else str(tag), ZERO)
     return read_model(weights, ReadOptions(exclude_frozen=exclude_frozen), job.log)

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import errno
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckpttools.errors import LIMIT_ADVICE, MORE_MEMORY, CkptError, MismatchError, OutputError, in_the_way
 from ckpttools.fixes import UseOption
-from ckpttools.formats.plan import FilePlan
+from ckpttools.formats.plan import FilePlan, plan_copy
 from ckpttools.output.rank_group import RankGroup, joined
 from ckpttools.output.shares import divide, verify_together
 from ckpttools.output.writer import write_files
+from ckpttools.storage.address import Url
 from ckpttools.storage.catalog import Catalog, Folder
 from ckpttools.storage.records import ReadLedger
-from ckpttools.storage.store import STAGING_MARK, Transaction
+from ckpttools.storage.sink import Sink
+from ckpttools.storage.store import STAGING_MARK, ExplainedFailure, Manifest, Share, Transaction
+from ckpttools.storage.stores.local import FolderShare
 from ckpttools.tensors.stream import Progress
 from ckpttools.wording import format_size, listed
 
@@ -32,7 +36,6 @@ class Commit:
     """The bulk, which ranks share and progress counts."""
     extras: Mapping[str, FilePlan] = field(default_factory=dict)
     """Side files, which the first rank writes before the rest."""
-    is_one_file: bool = False
     replacing: Sequence[str] = ()
     """The files to remove from an output folder that exists."""
     is_rival: Callable[[str], bool] = lambda _: True
@@ -42,6 +45,8 @@ class Commit:
     progress: Progress | None = None
     before_commit: Callable[[Folder], None] | None = None
     """Given the new files, on one rank. If it raises, there is no output."""
+    checks_on_disk: bool = False
+    """`before_commit` hands the files to a library that reads only local ones."""
     source: object = None
     """Facts about the input that all ranks must agree on. A run that is still saving can give each another one."""
 
@@ -85,25 +90,35 @@ class Destination:
         if self.dry_run:
             ranks.exchange(None)
             return []
-        before = self._look(self.catalog, commit) if transaction else None
-        with _failures_explained(self.path):
-            folder, create, ledger = self._agree(commit), self.catalog.store.create, ReadLedger()
-            if transaction and commit.extras:
-                write_files({folder / name: plan for name, plan in commit.extras.items()}, create=create)
-            mine = divide({name: plan.nbytes for name, plan in commit.files.items()}, ranks.size)[ranks.rank]
-            non_finite = write_files(
-                {folder / name: commit.files[name] for name in mine},
-                allow_non_finite=commit.allow_non_finite,
-                may_be_infinite=commit.may_be_infinite,
-                create=create,
-                progress=commit.progress,
-                ledger=ledger,
-            )
-            verify_together(ledger, ranks)
-            non_finite = sorted(name for names in ranks.exchange(non_finite) for name in names)
-            if transaction and before is not None:
-                self._finish(transaction, commit, before)
-        ranks.exchange(None)
+        before = self._look(self.catalog, commit) if transaction else {}
+        with _failures_explained(self.path), ExitStack() as stack:
+            ticket, must_spool = self._agree(commit)
+            share = stack.enter_context(self.catalog.store.join(self.path, ticket, self.catalog.log))
+            non_finite = self._write_through_disk(commit, share) if must_spool else _write(commit, share, ranks)
+            if transaction:
+                if commit.before_commit and not must_spool:
+                    commit.before_commit(self.catalog.fresh().folder(transaction.read_back(share)))
+                self._require_as_before(before, commit, transaction.early_names)
+                transaction.commit(share, lambda: self._released(None)[1:])
+            else:
+                self._released(share)
+            ranks.exchange(None)
+        return non_finite
+
+    def _released(self, share: Share | None) -> list[object]:
+        """Wait for the first rank's word, and return what each of the others says of the files that it released."""
+        self.ranks.exchange(None)
+        return self.ranks.exchange(share.release() if share else None)
+
+    def _write_through_disk(self, commit: Commit, share: Share) -> list[str]:
+        """Write and check the output in a temporary folder, and then copy it. The first rank does all of it."""
+        if self.ranks.rank or commit.before_commit is None:
+            return []
+        with tempfile.TemporaryDirectory(prefix="ckpt-") as name:
+            with _failures_explained(Path(name), "Set TMPDIR to a larger disk."):
+                non_finite = _write(commit, FolderShare(Path(name)), RankGroup())
+            commit.before_commit(folder := self.catalog.fresh().folder(Path(name)))
+            _write(Commit({name: plan_copy(folder.file(name)) for name in commit.sizes}), share, RankGroup())
         return non_finite
 
     def _require_subfolders(self, commit: Commit) -> None:
@@ -114,17 +129,12 @@ class Destination:
             if not (status and status.is_folder) and self.catalog.exists(path):
                 raise in_the_way(path, "is not a folder, and the output has a folder of that name")
 
-    def _finish(self, transaction: Transaction, commit: Commit, before: dict[str, object]) -> None:
-        if commit.before_commit is not None:
-            commit.before_commit(self.catalog.fresh().folder(transaction.folder))
+    def _require_as_before(self, before: dict[str, object], commit: Commit, own: Collection[str]) -> None:
         now = self._look(self.catalog.fresh(), commit)
-        if changed := sorted(name for name in before.keys() | now.keys() if before.get(name) != now.get(name)):
+        names = (before.keys() | now.keys()) - set(own)
+        if changed := sorted(name for name in names if before.get(name) != now.get(name)):
             message = f"Something else wrote to {self.path} while this job ran ({listed(changed, 3)}). That stays."
             raise OutputError("output_exists", message, "Choose another output, or run the command again.", self.path)
-        if commit.is_one_file:
-            transaction.commit_file(self.path.name)
-        else:
-            transaction.commit_folder(commit.replacing)
 
     def _look(self, catalog: Catalog, commit: Commit) -> dict[str, object]:
         """Return the version of each file in the destination that the commit would replace or clash with."""
@@ -136,33 +146,58 @@ class Destination:
         names += [name for name in (*commit.sizes, *commit.replacing) if folder.holds(self.path / name)]
         return {name: found.version if (found := catalog.status(self.path / name)) else "a link" for name in names}
 
-    def _agree(self, commit: Commit) -> Path:
-        """Return rank 0's staging folder, once every rank is known to have the same plan and to see that folder."""
-        own = self._transaction.folder if self._transaction else None
-        if self.ranks.size == 1 and own is not None:
-            return own
-        layout = [(name, [(p.name, p.offset, p.tensor) for p in f.placements]) for name, f in commit.files.items()]
-        answers = self.ranks.exchange((own, hashlib.sha256(repr((commit.source, layout)).encode()).digest()))
-        folder = answers[0][0]
-        if any(digest != answers[0][1] for _, digest in answers):
-            message = "The ranks found different inputs, or planned different outputs."
-            raise MismatchError("ranks_disagree", message, "Give every node the same command, naming one checkpoint.")
-        if folder is None or self.catalog.status(folder) is None:
-            message = f"Rank {self.ranks.rank} cannot see {folder}, which rank 0 created."
-            raise OutputError("not_shared", message, "Choose an output on a file system that all nodes share.", folder)
-        return folder
+    def _agree(self, commit: Commit) -> tuple[object, bool]:
+        """Return the first rank's ticket, and whether the output goes through a disk, once all have the same plan."""
+        if self.ranks.size > 1:
+            layout = [(name, [(p.name, p.offset, p.tensor) for p in f.placements]) for name, f in commit.files.items()]
+            if len(set(self.ranks.exchange(hashlib.sha256(repr((commit.source, layout)).encode()).digest()))) > 1:
+                message = "The ranks found different inputs, or planned different outputs."
+                fix = "Give every node the same command, naming one checkpoint."
+                raise MismatchError("ranks_disagree", message, fix)
+        own: tuple[object, bool] = (None, False)
+        if transaction := self._transaction:
+            is_readable = transaction.reads_back and not (commit.checks_on_disk and isinstance(self.path, Url))
+            ticket = transaction.prepare(Manifest(commit.sizes, commit.replacing))
+            own = (ticket, commit.before_commit is not None and not is_readable)
+        return self.ranks.exchange(own)[0]
+
+
+def _write(commit: Commit, share: Share, ranks: RankGroup) -> list[str]:
+    """Write this rank's files and check what was read for them. Returns all ranks' tensors that are not finite."""
+
+    def create(name: Path, nbytes: int) -> Sink:
+        return share.create(str(name), nbytes)
+
+    ledger = ReadLedger()
+    if ranks.rank == 0 and commit.extras:
+        extras = {Path(name): plan for name, plan in commit.extras.items()}
+        write_files(extras, create=create, ledger=ledger, files_at_once=share.files_at_once)
+    mine = divide({name: plan.nbytes for name, plan in commit.files.items()}, ranks.size)[ranks.rank]
+    non_finite = write_files(
+        {Path(name): commit.files[name] for name in mine},
+        allow_non_finite=commit.allow_non_finite,
+        may_be_infinite=commit.may_be_infinite,
+        create=create,
+        progress=commit.progress,
+        ledger=ledger,
+        files_at_once=share.files_at_once,
+    )
+    verify_together(ledger, ranks)
+    return sorted(name for names in ranks.exchange(non_finite) for name in names)
 
 
 @contextmanager
-def claimed(path: Path, disk: Catalog, *, dry_run: bool, distributed: bool = False) -> Iterator[Destination]:
+def claimed(
+    path: Path, disk: Catalog, *, dry_run: bool, is_one_file: bool = False, distributed: bool = False
+) -> Iterator[Destination]:
     """Claim the output before the job plans. Leaving the block without a commit leaves nothing behind."""
     with joined(distributed=distributed) as ranks, ExitStack() as stack:
         transaction = None
-        if ranks.rank == 0:
+        if ranks.rank == 0 and not isinstance(path, Url):
             _require_folders_above(path, disk)
         if ranks.rank == 0 and not dry_run:
             stack.enter_context(_failures_explained(path))
-            transaction = stack.enter_context(disk.store.begin(path, disk.log))
+            transaction = stack.enter_context(disk.store.begin(path, disk.log, is_one_file=is_one_file))
         ranks.exchange(None)  # The others look at the output only once killed writers have been cleared up after.
         try:
             yield Destination(path, disk.fresh(), ranks, transaction, dry_run=dry_run)
@@ -183,13 +218,15 @@ def _require_folders_above(path: Path, disk: Catalog) -> None:
 
 
 @contextmanager
-def _failures_explained(output: Path) -> Iterator[None]:
+def _failures_explained(output: Path, more_space: str = _MORE_SPACE) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         message = f"Writing {output} failed: {error.strerror or error}."
+        if isinstance(error, ExplainedFailure):
+            raise OutputError(error.code, message, error.fix, output) from error
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise OutputError("no_space", message, _MORE_SPACE, output) from error
+            raise OutputError("no_space", message, more_space, output) from error
         if error.errno == errno.EFBIG:
             fix = ("Raise the limit that `ulimit -f` shows.", UseOption("Or pass a smaller {}.", "max_shard_size"))
             raise OutputError("write_failed", message, fix, output) from error

@@ -70,6 +70,7 @@ def write_model(
         ),
         progress=settings.progress,
         before_commit=before_commit,
+        checks_on_disk=True,
         source=(output.catalog.real_path(model.path), model.origin.details, [p.name for p in model.origin.files]),
     )
     if non_finite := output.commit(commit):
@@ -92,7 +93,7 @@ def _plan_file(
     if settings.max_shard_bytes not in (None, DEFAULT_SHARD_BYTES):
         log.warn(f"{path} is one file,", UseOption("so {} does not apply.", "max_shard_size"))
     files = plan_weights(tensors, path.name, None, safetensors=settings.is_safetensors(path), metadata=model.metadata)
-    return Commit(files, is_one_file=True), tensors
+    return Commit(files), tensors
 
 
 def _plan_folder(

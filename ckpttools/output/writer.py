@@ -6,7 +6,8 @@ import mmap
 import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 from typing import TypeVar
@@ -17,7 +18,7 @@ from zlib_ng.zlib_ng import crc32
 from ckpttools.errors import CkptError, DamagedError
 from ckpttools.fixes import UseOption
 from ckpttools.formats.plan import CRC_BYTES, CrcField, FilePlan, Frame, Placement
-from ckpttools.output.schedule import plan_schedule
+from ckpttools.output.schedule import Schedule, plan_schedule
 from ckpttools.storage.records import PiecewiseCrc, ReadLedger
 from ckpttools.storage.sink import Sink, SinkFile
 from ckpttools.tensors import stream
@@ -40,6 +41,7 @@ def write_files(
     create: Callable[[Path, int], Sink] = SinkFile,
     progress: Progress | None = None,
     ledger: ReadLedger | None = None,
+    files_at_once: int | None = None,
 ) -> list[str]:
     """Write the files and sync them. Returns the names of the tensors that hold NaN or infinity, where allowed.
 
@@ -51,16 +53,15 @@ def write_files(
     schedule = plan_schedule(list(files.values()))
     for reduction in schedule.reductions:
         reduction.values()
-    outputs = [_Output(create(path, plan.nbytes), plan) for path, plan in files.items()]
-    try:
-        windows = ((outputs[index], start, end) for index, start, end in schedule.windows())
-        stream.run_tasks(windows, writer.write_window, reads, threads=schedule.threads)
-        for output in outputs:
-            if not output.plan.nbytes:
-                output.sink.finish()
-    finally:
-        for output in outputs:
-            output.sink.close()
+    everything, step = list(files.items()), files_at_once or max(1, len(files))
+    for first in range(0, len(everything), step):
+        with ExitStack() as stack:
+            outputs = [
+                _Output(stack.enter_context(closing(create(path, plan.nbytes))), plan)
+                for path, plan in everything[first : first + step]
+            ]
+            order = replace(schedule, sizes=schedule.sizes[first : first + step])
+            writer.write(outputs, order, reads)
     if ledger is None:
         stream.verify(reads)
     return sorted(writer.non_finite)
@@ -72,25 +73,39 @@ class _Output:
     def __init__(self, sink: Sink, plan: FilePlan) -> None:
         self.plan = plan
         self.sink = sink
-        self.unwritten_bytes = plan.nbytes
+        self._written_bytes = 0
         self._crcs = [PiecewiseCrc() for _ in plan.placements] if plan.crc_fields else []
-        self._summed = threading.Condition()
+        self._advanced = threading.Condition()
 
     def add_crc(self, placement: int, start: int, data: Array) -> None:
         crc = crc32(data.data)
-        with self._summed:
+        with self._advanced:
             self._crcs[placement].add(start, start + len(data), crc)
-            self._summed.notify_all()
+            self._advanced.notify_all()
 
     def wait_for_crc(self, placement: int, workspace: Workspace) -> int | None:
         """Return a placement's CRC once the earlier windows have summed it, or None if the job is stopping."""
         pieces, nbytes = self._crcs[placement], self.plan.placements[placement].tensor.nbytes
-        with self._summed:
+        with self._advanced:
             while pieces.gaps(nbytes):
                 if workspace.is_stopping:
                     return None
-                self._summed.wait(_POLL_SECONDS)
+                self._advanced.wait(_POLL_SECONDS)
             return pieces.whole(nbytes)
+
+    def wait_for_turn(self, start: int, workspace: Workspace) -> bool:
+        """Wait until all bytes before `start` are written. Returns False if the job is stopping."""
+        with self._advanced:
+            while self._written_bytes < start and not workspace.is_stopping:
+                self._advanced.wait(_POLL_SECONDS)
+        return not workspace.is_stopping
+
+    def count_written(self, nbytes: int) -> bool:
+        """Return True if these were the file's last bytes."""
+        with self._advanced:
+            self._written_bytes += nbytes
+            self._advanced.notify_all()
+            return self._written_bytes == self.plan.nbytes
 
 
 def _overlapping(parts: Sequence[_Part], start: int, end: int) -> Iterator[tuple[int, _Part]]:
@@ -126,7 +141,14 @@ class _Writer:
         self._lock = threading.Lock()
         self._thread = threading.local()
 
-    def write_window(self, window: tuple[_Output, int, int], workspace: Workspace) -> None:
+    def write(self, outputs: Sequence[_Output], schedule: Schedule, reads: ReadLedger) -> None:
+        windows = ((outputs[index], start, end) for index, start, end in schedule.windows())
+        stream.run_tasks(windows, self._write_window, reads, threads=schedule.threads)
+        for output in outputs:
+            if not output.plan.nbytes:
+                output.sink.finish()
+
+    def _write_window(self, window: tuple[_Output, int, int], workspace: Workspace) -> None:
         output, start, end = window
         buffer = self._page_aligned_buffer()[: end - start]
         self._fill_tensors(output, start, buffer, workspace)
@@ -136,10 +158,11 @@ class _Writer:
             if (crc := output.wait_for_crc(field.placement, workspace)) is None:
                 return
             _paste(crc.to_bytes(CRC_BYTES, "little"), field.offset - start, buffer)
+        if output.sink.in_order and not output.wait_for_turn(start, workspace):
+            return
         output.sink.write_pages(start, buffer.data)
+        is_last = output.count_written(end - start)
         with self._lock:
-            output.unwritten_bytes -= end - start
-            is_last = not output.unwritten_bytes
             self._done_bytes += end - start
             if self._progress:
                 self._progress(self._done_bytes, self._total_bytes)

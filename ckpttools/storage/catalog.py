@@ -30,7 +30,7 @@ class Catalog:
 
     def fresh(self) -> Catalog:
         """Return a catalog of the same store that has seen nothing yet."""
-        return Catalog(self.store, self.log)
+        return Catalog(self.store.fresh(), self.log)
 
     def status(self, path: Path) -> Status | None:
         return retrying(lambda: self.store.status(path), path, self.log)

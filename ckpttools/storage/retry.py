@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from ckpttools.errors import LIMIT_ADVICE, StorageError
 from ckpttools.log import Log
+from ckpttools.storage.store import ExplainedFailure
 
 Result = TypeVar("Result")
 
@@ -32,6 +33,8 @@ def retrying(call: Callable[[], Result], path: Path, log: Log) -> Result | None:
 
 def pause_or_raise(error: OSError, failures: int, path: Path, log: Log, where: str = "") -> None:
     """Wait before the next try, or raise `StorageError`. `failures` counts the tries before this last one."""
+    if isinstance(error, ExplainedFailure):
+        raise StorageError(error.code, f"{path} cannot be read: {error.strerror}.", error.fix, path) from error
     if error.errno is None or error.errno not in _TRANSIENT:
         fix = "Check its permissions." if isinstance(error, PermissionError) else "Check the path and its mount."
         message = f"{path} cannot be read: {error.strerror}."
@@ -50,4 +53,4 @@ def pause_or_raise(error: OSError, failures: int, path: Path, log: Log, where: s
 
 def is_denied(error: StorageError) -> bool:
     """Return True if the cause is a lack of permission, which no retry and no other mount would cure."""
-    return isinstance(error.__cause__, PermissionError)
+    return isinstance(error.__cause__, OSError) and error.__cause__.errno in (errno.EACCES, errno.EPERM)

@@ -18,17 +18,17 @@ PAGE_BYTES = 4096
 class Sink(Protocol):
     """A new file of known size. Many threads write to it at once."""
 
-    def write_pages(self, offset: int, data: memoryview) -> None:
-        """Write a window whose offset and buffer both start on a page boundary."""
+    in_order: bool
+    """It must get one window at a time, from front to back."""
 
-    def write(self, offset: int, data: bytes | memoryview) -> None:
-        """Write bytes at any offset."""
+    def write_pages(self, offset: int, data: memoryview) -> None:
+        """Write a window whose offset and buffer both start on a page boundary. The buffer is used again."""
 
     def finish(self) -> None:
         """Return once the file is stored durably. Called once, after the last write."""
 
     def close(self) -> None:
-        """Release the file, finished or not. May be called again."""
+        """End the writing, and drop the file unless it is finished. May be called again."""
 
 
 class SinkFile:
@@ -38,6 +38,8 @@ class SinkFile:
     On tmpfs, `MemoryFile` lets more threads write than the file's lock would.
     Elsewhere each write starts its own write-back, so the final sync has little left to do.
     """
+
+    in_order = False
 
     def __init__(self, path: Path, nbytes: int) -> None:
         self.path = path

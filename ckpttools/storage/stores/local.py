@@ -7,12 +7,14 @@ import os
 import shutil
 import stat
 import weakref
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
+from ckpttools.errors import OutputError
 from ckpttools.log import Log
+from ckpttools.storage.retry import retrying
 from ckpttools.storage.sink import Sink, SinkFile
-from ckpttools.storage.store import Reader, Status, Transaction, VersionChangedError
+from ckpttools.storage.store import Reader, Share, Status, Transaction, VersionChangedError
 from ckpttools.storage.stores.descriptors import Descriptor, DescriptorPool
 from ckpttools.storage.stores.staging import staged
 
@@ -43,12 +45,35 @@ class LocalStore:
         # Object stores mounted through FUSE report a size of zero.
         return usage.free if usage.total else None
 
-    def begin(self, destination: Path, log: Log) -> AbstractContextManager[Transaction]:
-        return staged(destination, log)
+    def fresh(self) -> LocalStore:
+        return self
 
-    def create(self, path: Path, nbytes: int) -> Sink:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return SinkFile(path, nbytes)
+    def begin(self, destination: Path, log: Log, *, is_one_file: bool) -> AbstractContextManager[Transaction]:
+        return staged(destination, log, is_one_file=is_one_file)
+
+    def join(self, destination: Path, ticket: object, log: Log) -> AbstractContextManager[Share]:
+        assert isinstance(ticket, Path)
+        if retrying(lambda: self.status(ticket), ticket, log) is None:
+            message = f"This rank cannot see {ticket}, which rank 0 created."
+            fix = "Choose an output in a bucket, or on a file system that all nodes share."
+            raise OutputError("not_shared", message, fix, ticket)
+        return nullcontext(FolderShare(ticket))
+
+
+class FolderShare:
+    """Writes files into a folder that nobody else looks at."""
+
+    files_at_once = None
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def create(self, name: str, nbytes: int) -> Sink:
+        (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+        return SinkFile(self._folder / name, nbytes)
+
+    def release(self) -> None:
+        pass
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
@@ -70,6 +95,8 @@ _pool = DescriptorPool()
 
 
 class _LocalReader:
+    is_remote = False
+
     def __init__(self, path: Path, status: Status) -> None:
         self._path = path
         self._version = status.version

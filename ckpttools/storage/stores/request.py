@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from ckpttools.storage.address import StrPath
 from ckpttools.storage.source import SourceFile
 
-StrPath = str | os.PathLike[str]
 Fetch = Callable[[str], SourceFile]
 ChooseFiles = Callable[[Sequence[str], Fetch], Sequence[str]]
 """Given a repository's file names and a way to fetch one, returns the names that the job will read."""

@@ -18,7 +18,7 @@ import shutil
 import stat
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -27,25 +27,44 @@ from ckpttools.errors import OutputError, StorageError, in_the_way
 from ckpttools.log import Log
 from ckpttools.storage.retry import retrying
 from ckpttools.storage.sink import sync_folder
-from ckpttools.storage.store import STAGING_MARK
+from ckpttools.storage.store import STAGING_MARK, Manifest, Share, completes_folder
 
 _CLAIM_TRIES = 20
 
 
 class Staging:
-    def __init__(self, root: Path, destination: Path, log: Log) -> None:
+    early_names = ()
+    reads_back = True
+
+    def __init__(self, root: Path, destination: Path, log: Log, *, is_one_file: bool) -> None:
+        self._is_one_file = is_one_file
+        self._manifest = Manifest({})
         self._root = root
         self._destination = destination
         self._log = log
         self.folder = root / "new"
         self._is_committed = False
 
-    def commit_file(self, name: str) -> None:
+    def prepare(self, manifest: Manifest) -> Path:
+        self._manifest = manifest
+        return self.folder
+
+    def read_back(self, own: Share) -> Path:
+        return self.folder
+
+    def commit(self, own: Share, others: Callable[[], Sequence[object]]) -> None:
+        others()
+        if self._is_one_file:
+            self._commit_file(*self._manifest.sizes)
+        else:
+            self._commit_folder(self._manifest.replacing)
+
+    def _commit_file(self, name: str) -> None:
         os.replace(self.folder / name, self._destination)
         self._is_committed = True
         sync_folder(self._destination.parent)
 
-    def commit_folder(self, replacing: Sequence[str]) -> None:
+    def _commit_folder(self, replacing: Sequence[str]) -> None:
         destination, names = self._destination, _files_in(self.folder)
         for folder in {self.folder / parent for name in names for parent in Path(name).parents}:
             sync_folder(folder)
@@ -60,7 +79,7 @@ class Staging:
             self._require_reachable(folder)
         replaced = self._root / "replaced"
         replaced.mkdir()
-        for name in sorted(replacing, key=_completes_folder, reverse=True):
+        for name in sorted(replacing, key=completes_folder, reverse=True):
             (replaced / name).parent.mkdir(parents=True, exist_ok=True)
             os.rename(destination / name, replaced / name)
         sync_folder(destination)
@@ -97,7 +116,7 @@ class Staging:
 
 
 @contextmanager
-def staged(destination: Path, log: Log) -> Iterator[Staging]:
+def staged(destination: Path, log: Log, *, is_one_file: bool) -> Iterator[Staging]:
     destination = _resolved(destination)
     if os.path.isdir(destination):
         _require_writable(destination)
@@ -105,10 +124,10 @@ def staged(destination: Path, log: Log) -> Iterator[Staging]:
         for parent in reversed([parent for parent in destination.parents if not _exists(parent, log)]):
             stack.callback(_remove_if_empty, parent)
         destination.parent.mkdir(parents=True, exist_ok=True)
-        yield _claim(destination, stack, log)
+        yield _claim(destination, stack, log, is_one_file=is_one_file)
 
 
-def _claim(destination: Path, stack: ExitStack, log: Log) -> Staging:
+def _claim(destination: Path, stack: ExitStack, log: Log, *, is_one_file: bool) -> Staging:
     """Lock a staging folder of our own, then look for others. Two writers that start together both step back."""
     for _ in range(_CLAIM_TRIES):
         with ExitStack() as attempt:
@@ -127,7 +146,7 @@ def _claim(destination: Path, stack: ExitStack, log: Log) -> Staging:
                     attempt.pop_all()
                     stack.callback(_remove_if_empty, root)  # NFS keeps the folder for as long as its lock is open.
                     stack.callback(lock.close)
-                    staging = Staging(root, destination, log)
+                    staging = Staging(root, destination, log, is_one_file=is_one_file)
                     stack.callback(staging.settle)
                     return staging
         time.sleep(random.uniform(0, 0.1))
@@ -172,13 +191,13 @@ def _settle(root: Path, destination: Path, log: Log) -> None:
 def _was_superseded(waiting: Path, names: Sequence[str], destination: Path, log: Log) -> bool:
     if any(_exists(destination / name, log) for name in names):
         return True
-    if not any(any(_completes_folder(name)) for name in names):
+    if not any(any(completes_folder(name)) for name in names):
         return False
     # Weights under another name would hide the waiting ones, or be hidden by them.
     interrupted = waiting.stat().st_ctime_ns
     indexes = "".join((waiting / name).read_text(errors="replace") for name in names if name.endswith(".index.json"))
     weights = (
-        name for name in _names_in(destination, log) if any(_completes_folder(name)) and f'"{name}"' not in indexes
+        name for name in _names_in(destination, log) if any(completes_folder(name)) and f'"{name}"' not in indexes
     )
     return any(os.lstat(destination / name).st_ctime_ns > interrupted for name in weights)
 
@@ -269,15 +288,10 @@ def _files_in(folder: Path) -> list[str]:
 
 
 def _move_files(source: Path, names: Sequence[str], destination: Path) -> None:
-    for name in sorted(names, key=_completes_folder):
+    for name in sorted(names, key=completes_folder):
         (destination / name).parent.mkdir(parents=True, exist_ok=True)
         os.replace(source / name, destination / name)
     sync_folder(destination)
-
-
-def _completes_folder(name: str) -> tuple[bool, bool]:
-    """Rank a file by how surely loaders take its folder for finished: an index or `latest`, then weights."""
-    return name.endswith(".index.json") or name == "latest", name.endswith((".safetensors", ".bin"))
 
 
 def _remove_if_empty(folder: Path) -> None:
