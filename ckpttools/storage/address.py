@@ -39,13 +39,13 @@ class Url(PosixPath):
         return Url(*self.parts[: max(2, len(self.parts) - 1)])
 
     @property
-    def parents(self) -> tuple[Url, ...]:  # type: ignore[override]
+    def parents(self) -> tuple[Url, ...]:
         return tuple(Url(*self.parts[:count]) for count in range(len(self.parts) - 1, 1, -1))
 
     def relative_to(self, other: StrPath) -> Path:  # type: ignore[override]
         return Path(*self.parts).relative_to(Path(other))
 
-    def is_relative_to(self, other: StrPath) -> bool:
+    def is_relative_to(self, other: StrPath) -> bool:  # type: ignore[override]
         return isinstance(other, Url) and self.parts[: len(other.parts)] == other.parts
 
     @property
