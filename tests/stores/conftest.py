@@ -5,10 +5,10 @@ from contextlib import ExitStack
 import pytest
 
 from tests.stores import servers
-from tests.stores.buckets import S3Bucket
+from tests.stores.buckets import AzureBucket, GoogleStandIn, S3Bucket
 from tests.stores.proxy import Proxy
 
-CLOUDS = {"s3": (servers.minio, S3Bucket)}
+CLOUDS = {"s3": (servers.minio, S3Bucket), "gs": (servers.minio, GoogleStandIn), "az": (servers.azurite, AzureBucket)}
 
 
 @pytest.fixture(scope="session")
@@ -29,7 +29,7 @@ def server_url(tmp_path_factory):
 
 
 @pytest.fixture
-def new_bucket(server_url, monkeypatch):
+def new_bucket(request, server_url, monkeypatch):
     """Makes an empty bucket in a cloud, and sets the environment so that ckpt reaches it and nothing else."""
 
     def make(cloud):
@@ -39,6 +39,7 @@ def new_bucket(server_url, monkeypatch):
             monkeypatch.delenv(name)
         _set(monkeypatch, servers.confined_environment(endpoint))
         made = kind(endpoint)
+        request.addfinalizer(made.close)
         _set(monkeypatch, made.environment(made.endpoint))
         return made
 

@@ -51,7 +51,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class Cut:
-    """Hangs up after this fraction of the answer's body, and `stall` seconds of silence. None sends no headers either."""
+    """Hangs up after this fraction of the answer's body, and `stall` seconds of silence. None sends no headers."""
 
     fraction: float | None = 0.5
     stall: float = 0

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
+from pathlib import Path
 
 from ckpttools.storage.address import Url
 from ckpttools.storage.stores.bucket.settings import (
@@ -75,5 +77,13 @@ def _credentials(fields: dict[str, str], is_usual_account: bool) -> dict[str, st
     if sas:
         return {"credential_type": "sas_token", "sas_key": sas}
     # obstore prefers a token, a service principal and a workload identity to the CLI, and that to a managed identity.
-    profile = os.path.join(variable("AZURE_CONFIG_DIR") or os.path.expanduser("~/.azure"), "msal_token_cache.json")
-    return {"use_azure_cli": "true"} if shutil.which("az") and os.path.exists(profile) else {}
+    return {"use_azure_cli": "true"} if shutil.which("az") and _is_logged_in() else {}
+
+
+def _is_logged_in() -> bool:
+    """Return True after `az login`. A machine that merely has the CLI is to use its managed identity."""
+    folder = Path(variable("AZURE_CONFIG_DIR") or os.path.expanduser("~/.azure"))
+    try:
+        return bool(json.loads((folder / "azureProfile.json").read_bytes())["subscriptions"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return False

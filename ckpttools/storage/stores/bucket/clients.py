@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, cast
 from ckpttools.errors import CkptError
 from ckpttools.storage.address import BUCKET_SCHEMES, Url
 from ckpttools.storage.stores.bucket import aws, azure, google
-from ckpttools.storage.stores.bucket.failures import region_named_in, rejected_settings
+from ckpttools.storage.stores.bucket.failures import explained, region_named_in, rejected_settings
 from ckpttools.storage.stores.bucket.settings import Settings
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def connect(url: Url, *, is_patient: bool = True) -> Client:
     A patient client rides out minutes of faults. The other gives up on a dead endpoint in seconds.
     Raises `ExplainedFailure` for settings that cannot work.
     """
-    _refuse_forked_child(url)
+    refuse_forked_child(url)
     root, environment = _root(url), _environment()
     with _lock:
         return _client(root, environment, _regions.get((root, environment)), PATIENT if is_patient else IMPATIENT)
@@ -62,10 +62,10 @@ def connect(url: Url, *, is_patient: bool = True) -> Client:
 def follow_region(error: Exception, url: Url) -> bool:
     """If S3 failed because the bucket is in another region, have `connect` use that one, and return True.
 
-    Call it before `explained`, which blanks the error.
+    Call it before `explained`, which blanks the error, and repeat the request only once.
     """
     root, environment = _root(url), _environment()
-    if BUCKET_SCHEMES[url.scheme] != "s3" or (root, environment) in _regions:
+    if BUCKET_SCHEMES[url.scheme] != "s3":
         return False
     region = region_named_in(error)
     if region is None and "redirect without LOCATION" in str(error):
@@ -74,10 +74,12 @@ def follow_region(error: Exception, url: Url) -> bool:
         region = aws.region_of(settings)
     if region is not None:
         _regions[root, environment] = region
+        explained(error, url)  # A later failure's traceback may show this one.
     return region is not None
 
 
-def _refuse_forked_child(url: Url) -> None:
+def refuse_forked_child(url: Url) -> None:
+    """Raise if this process was forked from one that had a client. It has none of obstore's threads."""
     global _first_process
     _first_process = _first_process or os.getpid()
     if _first_process != os.getpid():

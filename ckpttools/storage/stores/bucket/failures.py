@@ -68,9 +68,7 @@ _TOKEN_SERVICE = re.compile(
     r"(/latest/(api/token|meta-data/.*)|/computeMetadata/v1/.*|/oauth2/(v2\.0/)?token)$"
     r"|//(169\.254\.|sts\.[\w.-]*amazonaws\.com|oauth2\.googleapis\.com|accounts\.google\.com)"
 )
-_TOKEN_STEP = re.compile(
-    r"token request|External \w+ credential provider|'az account get-access-token'|azure cli", re.I
-)
+_TOKEN_STEP = re.compile(r"token request|federated token|'az account get-access-token'|azure cli", re.I)
 _TRANSPORT_FAULTS = {
     r"(?i)certificate|UnknownIssuer": "its TLS certificate is not trusted",
     r"InvalidContentType|InvalidMessage": "it does not speak TLS",
@@ -85,6 +83,7 @@ _REJECTED = {
     *("AuthenticationFailed", "InvalidAuthenticationInfo", "AuthenticationRequired"),
 }
 _WRONG_REGION = {"PermanentRedirect", "IllegalLocationConstraintException", "InvalidRegion"}
+_NO_CONDITION = re.compile(r"BlobArchived|BlobBeingRehydrated|BlobImmutable|Container|Lease|PublicAccess")
 _FULL = {"XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded", "InsufficientStorage"}
 
 
@@ -120,6 +119,15 @@ def explained(error: Exception, url: Url) -> OSError:
     failure = _failure(error, facts, url)
     error.args = (f"{facts.answer or 'no answer'} (the rest is withheld, since it may hold credentials)",)
     return failure
+
+
+def is_failed_condition(error: Exception) -> bool:
+    """Return True if a request's own condition failed. obstore takes any status 409 or 412 for that."""
+    from obstore.exceptions import AlreadyExistsError, PreconditionError
+
+    return isinstance(error, AlreadyExistsError | PreconditionError) and not _NO_CONDITION.match(
+        _facts_of(error).code or ""
+    )
 
 
 def no_credentials(url: Url) -> ExplainedFailure:
@@ -159,6 +167,9 @@ def _facts_of(error: Exception) -> _Facts:
 
 def _failure(error: Exception, facts: _Facts, url: Url) -> OSError:
     cloud, status, code = _cloud(url), facts.status, facts.code
+    if "External AWS credential provider" in facts.text and not facts.address:  # They worked when the job began.
+        cause = "the credentials expire, and could not be renewed"
+        return ExplainedFailure(errno.EACCES, cause, cloud.sign_in, "credentials_expired")
     if _is_about_credentials(facts, url):
         return no_credentials(url)
     if code in ("NoSuchBucket", "ContainerNotFound", "InvalidBucketName") or (status == 404 and facts.is_listing):
