@@ -61,6 +61,8 @@ class Manifest:
     """Of the new files, by name within the destination. An output of one file has the destination's own name."""
     replacing: Sequence[str] = ()
     """The files to remove from a folder. No other is replaced."""
+    is_read_back: bool = False
+    """`Transaction.read_back` will be called."""
 
 
 class Share(Protocol):

@@ -7,7 +7,7 @@ import os
 import shutil
 import stat
 import weakref
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 
 from ckpttools.errors import OutputError
@@ -16,6 +16,7 @@ from ckpttools.storage.retry import retrying
 from ckpttools.storage.sink import Sink, SinkFile
 from ckpttools.storage.store import Reader, Share, Status, Transaction, VersionChangedError
 from ckpttools.storage.stores.descriptors import Descriptor, DescriptorPool
+from ckpttools.storage.stores.mounts.share import MountShare, MountTicket
 from ckpttools.storage.stores.staging import staged
 
 
@@ -52,12 +53,13 @@ class LocalStore:
         return staged(destination, log, is_one_file=is_one_file)
 
     def join(self, destination: Path, ticket: object, log: Log) -> AbstractContextManager[Share]:
-        assert isinstance(ticket, Path)
-        if retrying(lambda: self.status(ticket), ticket, log) is None:
-            message = f"This rank cannot see {ticket}, which rank 0 created."
+        assert isinstance(ticket, Path | MountTicket)
+        folder = ticket.root if isinstance(ticket, MountTicket) else ticket
+        if retrying(lambda: self.status(folder), folder, log) is None:
+            message = f"This rank cannot see {folder}, which rank 0 created."
             fix = "Choose an output in a bucket, or on a file system that all nodes share."
-            raise OutputError("not_shared", message, fix, ticket)
-        return nullcontext(FolderShare(ticket))
+            raise OutputError("not_shared", message, fix, folder)
+        return closing(MountShare(ticket)) if isinstance(ticket, MountTicket) else nullcontext(FolderShare(folder))
 
 
 class FolderShare:

@@ -4,6 +4,8 @@ A staging folder holds `lock`, which its writer keeps locked, and `new/`, where 
 an existing folder, the commit moves the files it replaces to `replaced/`, renames `new/` to `incoming/`, and moves
 those files in. That rename is the point of no return: whoever finds the staging folder undoes what came before it and
 finishes what comes after.
+
+A bucket mount can do none of that, and gets the transaction of `mounts/`.
 """
 
 from __future__ import annotations
@@ -27,7 +29,10 @@ from ckpttools.errors import OutputError, StorageError, in_the_way
 from ckpttools.log import Log
 from ckpttools.storage.retry import retrying
 from ckpttools.storage.sink import sync_folder
-from ckpttools.storage.store import STAGING_MARK, Manifest, Share, completes_folder
+from ckpttools.storage.store import STAGING_MARK, Manifest, Share, Transaction, completes_folder
+from ckpttools.storage.stores.mounts.claim import busy
+from ckpttools.storage.stores.mounts.probe import acts_like_a_bucket
+from ckpttools.storage.stores.mounts.transaction import on_mount
 
 _CLAIM_TRIES = 20
 
@@ -116,7 +121,7 @@ class Staging:
 
 
 @contextmanager
-def staged(destination: Path, log: Log, *, is_one_file: bool) -> Iterator[Staging]:
+def staged(destination: Path, log: Log, *, is_one_file: bool) -> Iterator[Transaction]:
     destination = _resolved(destination)
     if os.path.isdir(destination):
         _require_writable(destination)
@@ -124,7 +129,24 @@ def staged(destination: Path, log: Log, *, is_one_file: bool) -> Iterator[Stagin
         for parent in reversed([parent for parent in destination.parents if not _exists(parent, log)]):
             stack.callback(_remove_if_empty, parent)
         destination.parent.mkdir(parents=True, exist_ok=True)
-        yield _claim(destination, stack, log, is_one_file=is_one_file)
+        place, on_mounts = _staging_parent(destination), _prefix(destination, "mount-")
+        mount_folders = partial(_staging_folders, destination, on_mounts, log)
+        if mount_folders() or acts_like_a_bucket(place, _prefix(destination)):
+            transaction = on_mount(destination, place / on_mounts, mount_folders, log, is_one_file=is_one_file)
+            held = stack.enter_context(transaction)
+            _clear_disk_staging(destination, log)
+            yield held
+        else:
+            yield _claim(destination, stack, log, is_one_file=is_one_file)
+
+
+def _clear_disk_staging(destination: Path, log: Log) -> None:
+    """Settle what writers that took a mount for a disk have left on it, as release 0.1.0 does."""
+    for root in _staging_folders(destination, _prefix(destination), log):
+        if not {"lock", "replaced", "incoming"} & set(_names_in(root, log)):
+            shutil.rmtree(root, ignore_errors=True)
+        elif not _clear_if_stale(root, destination, log):
+            raise busy(destination)
 
 
 def _claim(destination: Path, stack: ExitStack, log: Log, *, is_one_file: bool) -> Staging:
@@ -137,7 +159,7 @@ def _claim(destination: Path, stack: ExitStack, log: Log, *, is_one_file: bool) 
                 lock = attempt.enter_context(open(root / "lock", "w"))
                 with suppress(OSError):
                     fcntl.flock(lock, fcntl.LOCK_EX)
-                others = (other for other in _staging_folders(destination, log) if other != root)
+                others = (other for other in _staging_folders(destination, _prefix(destination), log) if other != root)
                 live = [other for other in others if not _clear_if_stale(other, destination, log)]
                 if any((other / "new").exists() for other in live):
                     break
@@ -150,8 +172,7 @@ def _claim(destination: Path, stack: ExitStack, log: Log, *, is_one_file: bool) 
                     stack.callback(staging.settle)
                     return staging
         time.sleep(random.uniform(0, 0.1))
-    message = f"Another ckpt process is writing {destination}."
-    raise OutputError("output_busy", message, "Wait for it, or choose another output.", destination)
+    raise busy(destination)
 
 
 def _clear_if_stale(root: Path, destination: Path, log: Log) -> bool:
@@ -223,10 +244,10 @@ def _resolved(destination: Path) -> Path:
     return Path(os.path.realpath(destination))
 
 
-def _prefix(destination: Path) -> str:
+def _prefix(destination: Path, kind: str = "") -> str:
     # Cut short to fit the limit on a name's length; the digest keeps long names apart.
     digest = hashlib.sha256(os.fsencode(destination.name)).hexdigest()[:16]
-    return f".{destination.name[:32]}{STAGING_MARK}{digest}-"
+    return f".{destination.name[:32]}{STAGING_MARK}{kind}{digest}-"
 
 
 def _staging_parent(destination: Path) -> Path:
@@ -265,8 +286,8 @@ def _require_writable(folder: Path) -> None:
         raise OutputError("write_failed", message, "Change its permissions, or choose another output.", folder)
 
 
-def _staging_folders(destination: Path, log: Log) -> list[Path]:
-    folders, prefix = (destination.parent, destination), _prefix(destination)
+def _staging_folders(destination: Path, prefix: str, log: Log) -> list[Path]:
+    folders = (destination.parent, destination)
     return [folder / name for folder in folders for name in _names_in(folder, log) if name.startswith(prefix)]
 
 
