@@ -86,9 +86,13 @@ class S3Bucket(Bucket):
 
     def unfinished_uploads(self):
         """Return the keys of the multipart uploads that were neither completed nor aborted."""
+        # Without a prefix, MinIO lists those of every bucket. With one, it lists just that key's in this bucket.
         return sorted(
-            upload["Key"] for upload in self.client.list_multipart_uploads(Bucket=self.name).get("Uploads", ())
+            upload["Key"] for key in {each["Key"] for each in self._uploads()} for upload in self._uploads(Prefix=key)
         )
+
+    def _uploads(self, **options):
+        return self.client.list_multipart_uploads(Bucket=self.name, **options).get("Uploads", ())
 
 
 class _GoogleHeaders(Proxy):

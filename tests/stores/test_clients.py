@@ -112,6 +112,11 @@ def test_a_missing_key_is_absent_and_a_missing_bucket_is_not(bucket):
         assert (failure.code, bucket.name in failure.strerror) == ("no_bucket", True)
 
 
+def test_an_unfinished_upload_shows_only_in_its_own_bucket(s3, new_bucket):
+    s3.client.create_multipart_upload(Bucket=s3.name, Key="out/a")
+    assert (s3.unfinished_uploads(), new_bucket("s3").unfinished_uploads()) == (["out/a"], [])
+
+
 def test_a_client_is_kept_until_the_environment_changes(s3, env):
     client = clients.connect(path_of(f"{s3.url}/a"))
     assert clients.connect(path_of(f"{s3.url}/b")) is client
@@ -150,7 +155,6 @@ def test_a_patient_client_survives_more_faults_and_a_stalled_body(s3, proxy, mon
         (error(400, "Unheard"), "request_refused"),
         (Answer(301), "wrong_region"),
         (Cut(None), "unreachable"),
-        (Cut(), "unreachable"),
     ],
 )
 def test_a_lasting_fault_is_named(s3, proxy, env, action, code):
@@ -159,6 +163,28 @@ def test_a_lasting_fault_is_named(s3, proxy, env, action, code):
     proxy.rules.append(lambda request: action)
     assert failure_of(f"{s3.url}/a").code == code
     assert [request.method for request in proxy.requests].count("GET") == 1
+
+
+def test_a_listing_or_an_error_that_is_cut_is_asked_for_again(bucket, proxy):
+    bucket.put("a", b"data")
+    proxy.rules[:] = [first(2, Cut())]
+    assert list(Objects().list(path_of(bucket.url))) == ["a"]
+    proxy.rules[:] = [first(2, Cut())]
+    with pytest.raises(FileNotFoundError):
+        read(f"{bucket.url}/b")
+    proxy.rules[:] = [lambda request: Cut()]
+    assert failure_of(bucket.url, Objects.list).code == "unreachable"
+
+
+@pytest.mark.parametrize("cut", [Cut(), Cut(None)])
+def test_an_upload_whose_last_answer_is_lost_has_succeeded(bucket, proxy, cut):
+    def is_last(request):
+        return request.query.get("comp") == "blocklist" or (request.method == "POST" and "uploadId" in request.query)
+
+    proxy.rules.append(first(1, cut, is_last))
+    Objects().put_parts(path_of(f"{bucket.url}/a"), iter([b"data"]), 5 << 20, "writer", at_once=2)
+    assert bucket.get("a") == b"data"
+    assert any(map(is_last, proxy.requests))
 
 
 def test_words_in_a_key_do_not_change_the_explanation(s3, proxy, few_retries):

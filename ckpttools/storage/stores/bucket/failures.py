@@ -77,6 +77,7 @@ _TRANSPORT_FAULTS = {
     r"TimedOut|timed out": "it does not answer",
     r"HTTP error|HttpError|reqwest::Error": "the connection keeps breaking",
 }
+_CUT_BODY = re.compile(r"kind: (Body|Decode),")
 _EXPIRED = {"ExpiredToken", "TokenRefreshRequired", "ExpiredTokenException"}
 _REJECTED = {
     *("InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "InvalidTokenId", "InvalidSecurity"),
@@ -225,6 +226,11 @@ def _fault(error: Exception, facts: _Facts, cloud: _Cloud) -> ExplainedFailure:
     if facts.status == 429 or facts.code in ("SlowDown", "SlowDownRead", "SlowDownWrite", "ServerBusy"):
         fix = "Run the command again later, or with fewer jobs at once."
         return ExplainedFailure(errno.EBUSY, f"the service keeps throttling ({facts.answer})", fix, "throttled")
+    if facts.status == 501:
+        cause = f"the service does not implement the request ({facts.answer})"
+        return ExplainedFailure(
+            errno.ENOTSUP, cause, "Use a local folder, and the service's own tool to copy it.", "request_refused"
+        )
     if facts.status is not None and facts.status >= 500:
         fix = "Check the service's status, and run the command again."
         return ExplainedFailure(errno.EIO, f"the service keeps failing ({facts.answer})", fix, "service_failed")
@@ -233,6 +239,9 @@ def _fault(error: Exception, facts: _Facts, cloud: _Cloud) -> ExplainedFailure:
         return ExplainedFailure(errno.EIO, f"the service refuses the request ({facts.answer})", fix, "request_refused")
     # A key may hold any word, so only obstore's account of the cause is searched.
     source = re.sub(r"(?m)^\s*(uri|url|path): (Some\(\s*)?.*$", "", facts.text.partition("Debug source:")[2])
+    if _CUT_BODY.search(source):
+        fix = "Check the network and HTTPS_PROXY, and run the command again."
+        return ExplainedFailure(errno.ECONNRESET, "the service's answers keep breaking off", fix, "unreachable")
     for pattern, fault in _TRANSPORT_FAULTS.items():
         if re.search(pattern, source):
             fix = f"Check {cloud.endpoint}, the network and HTTPS_PROXY."
