@@ -65,7 +65,9 @@ def scan(contents: Iterable[Stored], advance: Advance | None = None) -> Scan:
             if advance:
                 advance(last - first)
 
-    stream.run_tasks(_tasks(contents), check, None)
+    stream.run_tasks(
+        _tasks(contents), check, None, spans_of=lambda task: task[0].record.spans(task[1], task[2] - task[1])
+    )
     for record in sums.keys() - result.corrupt:
         if sums[record].whole(record.nbytes) == record.crc:
             record.verified = True

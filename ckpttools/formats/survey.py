@@ -11,7 +11,7 @@ from ckpttools.formats.detect import Format, detect_format
 from ckpttools.formats.flatten import add_under_free_name, flatten, tensors_within
 from ckpttools.formats.safetensors import read_safetensors_header
 from ckpttools.formats.scan import Advance, scan
-from ckpttools.formats.torch_read import TorchFile, read_legacy_layout, read_zip
+from ckpttools.formats.torch_read import TorchFile, read_legacy_layout, read_zip, with_counts_fetched
 from ckpttools.formats.tree import SavedTensor
 from ckpttools.formats.wrappers import META, PLAIN_VALUE_KINDS
 from ckpttools.formats.zeroed import Hole, find_hole, is_never_all_zeros
@@ -101,7 +101,7 @@ def extent_of(tensor: LazyTensor) -> tuple[Record, int, int]:
 def survey_file(file: SourceFile, *, quick: bool = False, advance: Advance | None = None) -> Survey:
     """Examine a file, with `quick` not its data. Raises when not even the names of the tensors can be had."""
     kind = detect_format(file)
-    survey = {"safetensors": _safetensors, "torch-zip": _zip, "torch-legacy": _legacy}[kind](file)
+    survey = {"safetensors": _safetensors, "torch-zip": _zip, "torch-legacy": _legacy}[kind](file, quick)
     if not quick:
         _read_data(survey, advance)
     if not survey.is_sound:
@@ -117,7 +117,7 @@ def _optimizer_entry(name: str) -> str | None:
     return match[1] if match else None
 
 
-def _safetensors(file: SourceFile) -> Survey:
+def _safetensors(file: SourceFile, quick: bool) -> Survey:
     saved = read_safetensors_header(file)
     tensors: TensorMap = dict(saved.tensors)
     survey = Survey(file, "safetensors", tensors, tensors, list(saved.tensors.values()), saved.metadata)
@@ -156,7 +156,7 @@ def _name_tensors(survey: Survey) -> None:
         survey.unchecked.append(f"{path} holds numpy arrays that were not searched for NaN: {listed(found.arrays, 3)}.")
 
 
-def _zip(file: SourceFile) -> Survey:
+def _zip(file: SourceFile, quick: bool) -> Survey:
     try:
         saved = read_zip(file)
         survey = _from_torch(saved, "torch-zip")
@@ -168,14 +168,14 @@ def _zip(file: SourceFile) -> Survey:
         return replace(_from_torch(walked.saved, "torch-zip"), lost_directory=True, absent=walked.absent)
     if (directory := saved.directory) is not None:
         survey.trailing_bytes = max(0, file.size - directory.end)
-        survey.lost_directory = not is_sound(directory)
+        survey.lost_directory = not is_sound(directory, quick=quick)
     return survey
 
 
-def _legacy(file: SourceFile) -> Survey:
+def _legacy(file: SourceFile, quick: bool) -> Survey:
     saved = read_legacy_layout(file)
     survey = _from_torch(saved, "torch-legacy")
-    for storage in saved.stored:
+    for storage in with_counts_fetched(saved.stored[-1:] if quick and file.is_remote else saved.stored):
         start = storage.record.offset
         if start <= file.size and int.from_bytes(file.read(start - 8, 8), "little") != storage.numel:
             survey.corrupt.add(storage.record)

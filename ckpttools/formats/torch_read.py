@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from ckpttools.formats.tree import InlineRecord, Storage
 from ckpttools.formats.unpickle import PickleCutError, PickleError
 from ckpttools.formats.zip_directory import Directory, read_directory
 from ckpttools.formats.zip_read import records_in
+from ckpttools.storage.read_ahead import reading_ahead
 from ckpttools.storage.records import Record
 from ckpttools.storage.source import SourceFile
 from ckpttools.wording import format_size
@@ -86,12 +88,17 @@ def read_listed(directory: Directory) -> TorchFile:
 
 def read_legacy(file: SourceFile) -> TorchFile:
     saved = read_legacy_layout(file)
-    for storage in saved.stored:
+    for storage in with_counts_fetched(saved.stored):
         file.require_range(storage.record.offset, storage.nbytes)
         count = file.read(storage.record.offset - _COUNT_BYTES, _COUNT_BYTES)
         if int.from_bytes(count, "little") != storage.numel:
             raise damaged(file.path, f"is damaged at byte {storage.record.offset - _COUNT_BYTES:,}, a storage's size")
     return saved
+
+
+def with_counts_fetched(storages: list[Storage]) -> Iterator[Storage]:
+    """Yield a legacy file's storages, while the count that precedes each is fetched ahead."""
+    return reading_ahead(storages, lambda storage: storage.record.spans(-_COUNT_BYTES, _COUNT_BYTES))
 
 
 def read_legacy_layout(file: SourceFile) -> TorchFile:

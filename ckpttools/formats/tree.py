@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from zlib_ng.zlib_ng import crc32
 
+from ckpttools.storage.read_ahead import Span
 from ckpttools.storage.records import Record
 from ckpttools.storage.source import SourceFile
 from ckpttools.tensors.dtypes import DType
@@ -60,6 +62,9 @@ class InlineRecord(Record):
 
     def read_into(self, start: int, out: memoryview) -> None:
         out[:] = self._data[start : start + len(out)]
+
+    def spans(self, start: int, nbytes: int) -> Iterator[Span]:
+        yield from ()
 
 
 class Storage(Stored):

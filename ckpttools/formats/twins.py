@@ -56,7 +56,7 @@ class Twins:
             directory is not None
             and bool(self._original(directory))
             and directory.end == file.size
-            and is_sound(directory)
+            and is_sound(directory, quick=True)
         )
 
     def _find(self, directory: Directory) -> Twin | None:

@@ -13,6 +13,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from ckpttools.errors import damaged
+from ckpttools.storage.read_ahead import reading_ahead
 from ckpttools.storage.source import SourceFile
 
 LOCAL_SIGNATURE = b"PK\x03\x04"
@@ -65,18 +66,22 @@ def read_directory(file: SourceFile) -> Directory:
         raise damaged(file.path, problem, "truncated") from error
 
 
-def is_sound(directory: Directory) -> bool:
+def is_sound(directory: Directory, *, quick: bool = False) -> bool:
     """Return True if the directory agrees with itself and with the local headers.
 
-    No CRC covers it, and torch refuses flaws in it that do not hinder reading the records.
+    No CRC covers it, and torch refuses flaws in it that do not hinder reading the records. With `quick`, of a remote
+    file only the first and the last header are compared, since each costs a request.
     """
+    file, entries = directory.file, directory.entries
+    groups = _neighbours([entries[0], entries[-1]] if quick and file.is_remote else entries)
+    fetched = reading_ahead(groups, lambda near: [(file, *_extent(near))])
     names = [entry.name for entry in directory.entries]
     top = names[0].partition("/")[0] + "/"
     return (
         directory.is_consistent
         and (f"{top}version" in names or f"{top}.data/version" in names)
         and all(name.startswith(top) for name in names)
-        and all(_match_headers(directory.file, near) for near in _neighbours(directory.entries))
+        and all(_match_headers(file, near) for near in fetched)
     )
 
 
@@ -168,11 +173,16 @@ def _neighbours(entries: list[Entry]) -> Iterator[list[Entry]]:
     yield group
 
 
+def _extent(entries: list[Entry]) -> tuple[int, int]:
+    """Return the start and the length of the bytes that hold the entries' headers."""
+    return entries[0].offset, entries[-1].offset + LOCAL_HEADER.size + len(entries[-1].raw_name) - entries[0].offset
+
+
 def _match_headers(file: SourceFile, entries: list[Entry]) -> bool:
-    start, end = entries[0].offset, entries[-1].offset + LOCAL_HEADER.size + len(entries[-1].raw_name)
-    if start < 0 or end > file.size:
+    start, nbytes = _extent(entries)
+    if start < 0 or start + nbytes > file.size:
         return False
-    data, unpack, size = file.read(start, end - start), _LOCAL_FIELDS.unpack_from, LOCAL_HEADER.size
+    data, unpack, size = file.read(start, nbytes), _LOCAL_FIELDS.unpack_from, LOCAL_HEADER.size
     for _, offset, _, _, _, method, flags, raw_name in entries:
         at = offset - start
         if unpack(data, at) != (LOCAL_SIGNATURE, flags, method, len(raw_name)) or not data.startswith(

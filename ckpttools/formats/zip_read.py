@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 import threading
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 
 from zlib_ng import zlib_ng
@@ -12,10 +13,13 @@ from zlib_ng import zlib_ng
 from ckpttools.errors import OutputError, damaged
 from ckpttools.formats.zip_directory import DEFLATED, LOCAL_HEADER, STORED, Directory, Entry
 from ckpttools.formats.zip_directory import LOCAL_SIGNATURE as LOCAL_SIGNATURE
+from ckpttools.storage.read_ahead import Span
 from ckpttools.storage.records import Record
 from ckpttools.storage.source import SourceFile
 
 _INFLATE_STEP_BYTES = 1 << 20
+# torch pads a header so that the data is aligned.
+_USUAL_PADDING_BYTES = 128
 
 
 class ZipRecord(Record):
@@ -40,6 +44,13 @@ class ZipRecord(Record):
     def read_into(self, start: int, out: memoryview) -> None:
         self.file.read_into((self._data_offset or self.data_offset()) + start, out)
 
+    def spans(self, start: int, nbytes: int) -> Iterator[Span]:
+        if self._data_offset:
+            yield self.file, self._data_offset + start, nbytes
+        else:
+            yield self.file, self.offset, LOCAL_HEADER.size
+            yield self.file, self.offset + start, LOCAL_HEADER.size + len(self.name) + _USUAL_PADDING_BYTES + nbytes
+
 
 class _DeflatedRecord(ZipRecord):
     """From a file that was unzipped and zipped again. Deflate has no random access, so it is unpacked once."""
@@ -58,6 +69,9 @@ class _DeflatedRecord(ZipRecord):
                 self._unpacked_at = self._unpack()
             self._scratch.file.seek(self._unpacked_at + start)
             self._scratch.file.readinto(out)
+
+    def spans(self, start: int, nbytes: int) -> Iterator[Span]:
+        yield from ()
 
     def _unpack(self) -> int:
         target = self._scratch.file

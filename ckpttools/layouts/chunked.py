@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 
 import numpy as np
 
+from ckpttools.storage.read_ahead import Span
 from ckpttools.tensors.dtypes import UINT8, Array, DType
-from ckpttools.tensors.lazy import LazyTensor, Shape, Workspace
-from ckpttools.tensors.mosaic import copy_overlap, require_exact_cover
+from ckpttools.tensors.lazy import LazyTensor, Shape, Workspace, runs_across
+from ckpttools.tensors.mosaic import copy_overlap, require_exact_cover, rows_shared
 from ckpttools.tensors.strided import Strided, boxes, zeros
 
 
@@ -38,25 +38,44 @@ class Grid:
 
 
 class Chunked(LazyTensor):
-    """`chunk` opens one chunk, given its place in the grid's order."""
+    """`chunk` opens one chunk, given its place in the grid's order.
 
-    __slots__ = ("_chunk", "_grid")
+    If that takes a read, `chunk_spans` says without one what a run of a chunk's elements needs.
+    """
 
-    def __init__(self, dtype: DType, grid: Grid, chunk: Callable[[int], LazyTensor]) -> None:
+    __slots__ = ("_chunk", "_chunk_spans", "_grid")
+
+    def __init__(
+        self,
+        dtype: DType,
+        grid: Grid,
+        chunk: Callable[[int], LazyTensor],
+        chunk_spans: Callable[[int, int, int], Iterator[Span]] | None = None,
+    ) -> None:
         super().__init__(dtype, grid.shape)
         self._grid = grid
         self._chunk = chunk
+        self._chunk_spans = chunk_spans
 
     def read_into(self, start: int, out: Array, workspace: Workspace) -> None:
         (self._read_rows if self._grid.is_by_rows else self._read_boxes)(start, out, workspace)
 
+    def spans(self, start: int, count: int) -> Iterator[Span]:
+        grid = self._grid
+        if grid.is_by_rows:
+            runs = [(index, within, taken) for index, within, _, taken in runs_across(grid.ends, start, count)]
+        else:
+            runs = [
+                (index, *rows_shared(grid.corners[index], grid.sizes[index], *box))
+                for box in boxes(self.shape, start, count)
+                for index in grid.chunks_in(*box)
+            ]
+        for index, *run in runs:
+            yield from self._chunk_spans(index, *run) if self._chunk_spans else self._chunk(index).spans(*run)
+
     def _read_rows(self, start: int, out: Array, workspace: Workspace) -> None:
-        ends, done = self._grid.ends, 0
-        index = bisect_right(ends, start)
-        while done < len(out):
-            chunk, left = self._chunk(index), ends[index] - start - done
-            chunk.read_into(chunk.numel - left, out[done : done + left], workspace)
-            done, index = done + left, index + 1
+        for index, within, done, count in runs_across(self._grid.ends, start, len(out)):
+            self._chunk(index).read_into(within, out[done : done + count], workspace)
 
     def _read_boxes(self, start: int, out: Array, workspace: Workspace) -> None:
         done = 0

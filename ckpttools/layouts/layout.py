@@ -33,6 +33,8 @@ class ReadOptions:
     """The base model will give the frozen weights, so their absence is no loss."""
     qkv_order: QkvOrder | None = None
     rotary_order: RotaryOrder | None = None
+    quick: bool = False
+    """Take the fewest samples where each one is a request."""
 
 
 @dataclass(frozen=True)

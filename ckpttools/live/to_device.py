@@ -60,7 +60,7 @@ def fill_through_buffers(targets: Mapping[LazyTensor, torch.Tensor]) -> None:
 
     steps = {tensor: stream.BLOCK_BYTES // tensor.dtype.itemsize for tensor in as_bytes}
     blocks = ((t, at, min(step, t.numel - at)) for t, step in steps.items() for at in range(0, t.numel, step))
-    stream.run_verified(blocks, copy_block)
+    stream.run_verified(blocks, copy_block, spans_of=lambda task: task[0].spans(*task[1:]))
 
 
 class _Lane(threading.local):

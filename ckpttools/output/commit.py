@@ -19,6 +19,7 @@ from ckpttools.output.writer import write_files
 from ckpttools.storage.address import Url
 from ckpttools.storage.catalog import Catalog, Folder
 from ckpttools.storage.records import ReadLedger
+from ckpttools.storage.remote import require_all_unchanged
 from ckpttools.storage.sink import Sink
 from ckpttools.storage.store import STAGING_MARK, ExplainedFailure, Manifest, Share, Transaction
 from ckpttools.storage.stores.local import FolderShare
@@ -157,7 +158,8 @@ class Destination:
         own: tuple[object, bool] = (None, False)
         if transaction := self._transaction:
             is_readable = transaction.reads_back and not (commit.checks_on_disk and isinstance(self.path, Url))
-            ticket = transaction.prepare(Manifest(commit.sizes, commit.replacing))
+            is_read_back = is_readable and commit.before_commit is not None
+            ticket = transaction.prepare(Manifest(commit.sizes, commit.replacing, is_read_back))
             own = (ticket, commit.before_commit is not None and not is_readable)
         return self.ranks.exchange(own)[0]
 
@@ -182,6 +184,7 @@ def _write(commit: Commit, share: Share, ranks: RankGroup) -> list[str]:
         ledger=ledger,
         files_at_once=share.files_at_once,
     )
+    require_all_unchanged(ledger.files)
     verify_together(ledger, ranks)
     return sorted(name for names in ranks.exchange(non_finite) for name in names)
 

@@ -19,7 +19,9 @@ from ckpttools.errors import CkptError, DamagedError
 from ckpttools.fixes import UseOption
 from ckpttools.formats.plan import CRC_BYTES, CrcField, FilePlan, Frame, Placement
 from ckpttools.output.schedule import Schedule, plan_schedule
+from ckpttools.storage.read_ahead import Span
 from ckpttools.storage.records import PiecewiseCrc, ReadLedger
+from ckpttools.storage.remote import is_any_open
 from ckpttools.storage.sink import Sink, SinkFile
 from ckpttools.tensors import stream
 from ckpttools.tensors.dtypes import Array, to_float32
@@ -31,6 +33,8 @@ _Part = TypeVar("_Part", Placement, Frame, CrcField)
 
 # How often a window that waits for earlier ones looks whether they have failed.
 _POLL_SECONDS = 0.05
+# These outrun any network, and more would only hold more buffers.
+_MOST_NETWORK_THREADS = 8
 
 
 def write_files(
@@ -118,6 +122,14 @@ def _overlapping(parts: Sequence[_Part], start: int, end: int) -> Iterator[tuple
             yield index, part
 
 
+def _spans_of(window: tuple[_Output, int, int]) -> Iterator[Span]:
+    output, start, end = window
+    for _, placement in _overlapping(output.plan.placements, start, end):
+        first, last = max(start, placement.offset) - placement.offset, min(end, placement.end) - placement.offset
+        itemsize = placement.tensor.dtype.itemsize
+        yield from placement.tensor.spans(first // itemsize, (last - first) // itemsize)
+
+
 def _paste(data: bytes, offset: int, window: Array) -> None:
     """Copy `data` to `offset` in the window, leaving out what lies before its start or past its end."""
     first, last = max(0, offset), min(len(window), offset + len(data))
@@ -142,8 +154,11 @@ class _Writer:
         self._thread = threading.local()
 
     def write(self, outputs: Sequence[_Output], schedule: Schedule, reads: ReadLedger) -> None:
+        # An upload is parallel in itself, and remote ranges join best when the output moves through them once.
+        if is_any_open() or any(output.sink.in_order for output in outputs):
+            schedule = replace(schedule, files_in_flight=1, threads=min(schedule.threads, _MOST_NETWORK_THREADS))
         windows = ((outputs[index], start, end) for index, start, end in schedule.windows())
-        stream.run_tasks(windows, self._write_window, reads, threads=schedule.threads)
+        stream.run_tasks(windows, self._write_window, reads, threads=schedule.threads, spans_of=_spans_of)
         for output in outputs:
             if not output.plan.nbytes:
                 output.sink.finish()

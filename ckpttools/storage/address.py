@@ -53,6 +53,11 @@ class Url(PosixPath):
         return self.parts[0].removesuffix(":")
 
     @property
+    def canonical(self) -> Url:
+        """Equal for all spellings of a scheme."""
+        return Url(f"{BUCKET_SCHEMES.get(self.scheme, self.scheme)}:", *self.parts[1:])
+
+    @property
     def bucket(self) -> str:
         return "".join(self.parts[1:2])
 

@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from ckpttools.errors import CkptError, DamagedError, NotFoundError, StorageError
 from ckpttools.log import Log
+from ckpttools.storage.remote import RemoteFile
 from ckpttools.storage.retry import retrying
 from ckpttools.storage.source import Blocks, ParseCache, SourceFile, removed_meanwhile
 from ckpttools.storage.store import Status, Store
@@ -62,7 +63,8 @@ class Catalog:
                 raise self._absent(path)
             if not status.is_file:
                 raise NotFoundError("not_a_file", f"{path} is not a regular file.", "Give the path of a file.", path)
-            self._files.setdefault(path, SourceFile(path, status, self))
+            reader = self.store.reader(path, status)
+            self._files.setdefault(path, (RemoteFile if reader.is_remote else SourceFile)(path, status, self, reader))
         return self._files[path]
 
     def listing(self, folder: Path) -> dict[str, bool]:
@@ -79,6 +81,9 @@ class Catalog:
         if isinstance(known := self._listings[key], StorageError):
             raise known
         return known
+
+    def has_listed(self, folder: Path) -> bool:
+        return isinstance(self._listings.get(str(folder)), dict)
 
     @contextmanager
     def keeping_parses(self) -> Iterator[None]:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ckpttools.errors import damaged
+from ckpttools.storage.read_ahead import Span
 from ckpttools.storage.source import SourceFile
 
 _GAP_BYTES = 1 << 20
@@ -32,6 +33,10 @@ class Record:
 
     def read_into(self, start: int, out: memoryview) -> None:
         self.file.read_into(self.offset + start, out)
+
+    def spans(self, start: int, nbytes: int) -> Iterator[Span]:
+        """Yield what `read_into` reads of files, without reading anything."""
+        yield self.file, self.offset + start, nbytes
 
     def read_verified(self) -> bytearray:
         data = bytearray(self.nbytes)

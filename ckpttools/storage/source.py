@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ckpttools.errors import StorageError, damaged
+from ckpttools.storage.address import Url
 from ckpttools.storage.retry import pause_or_raise, retrying
-from ckpttools.storage.store import Status, VersionChangedError
+from ckpttools.storage.store import Reader, Status, VersionChangedError
 
 if TYPE_CHECKING:
     from ckpttools.storage.catalog import Catalog
@@ -44,13 +45,14 @@ class SourceFile:
     """An input file as it was when first opened. Safe to read from many threads; needs no closing."""
 
     start = 0
+    is_remote = False
 
-    def __init__(self, path: Path, status: Status, catalog: Catalog) -> None:
+    def __init__(self, path: Path, status: Status, catalog: Catalog, reader: Reader) -> None:
         self.path = path
         self.size = status.size
         self.status = status
         self.catalog = catalog
-        self._reader = catalog.store.reader(path, status)
+        self._reader = reader
         self._last_short_read = self._leaps = 0
 
     @property
@@ -85,15 +87,18 @@ class SourceFile:
         return self._leaps > _MOST_LEAPS
 
     def _block(self, number: int) -> memoryview:
-        blocks = self.catalog.blocks
-        if (block := blocks.get((self, number))) is None:
+        if (block := self.catalog.blocks.get((self, number))) is None:
             block = memoryview(bytearray(min(_BLOCK_BYTES, self.size - number * _BLOCK_BYTES)))
             self._fill(number * _BLOCK_BYTES, block)
-            blocks[self, number] = block
-            if len(blocks) > _MOST_BLOCKS:
-                with suppress(KeyError):  # Other threads may have made room.
-                    blocks.popitem(last=False)
+            self._keep(number, block, _MOST_BLOCKS)
         return block
+
+    def _keep(self, number: int, block: memoryview, most_blocks: int) -> None:
+        blocks = self.catalog.blocks
+        blocks[self, number] = block
+        if len(blocks) > most_blocks:
+            with suppress(KeyError):  # Other threads may have made room.
+                blocks.popitem(last=False)
 
     def _fill(self, offset: int, out: memoryview) -> None:
         """Read from the store. After a failure the file is reopened and the reads are smaller."""
@@ -137,7 +142,9 @@ class SourceFile:
 
     def require_unchanged(self) -> None:
         """Raise if the file has been written to. One that was only deleted leaves what was read of it valid."""
-        now = retrying(lambda: self.catalog.store.status(self.path), self.path, self.catalog.log)
+        self.require_version(retrying(lambda: self.catalog.store.status(self.path), self.path, self.catalog.log))
+
+    def require_version(self, now: Status | None) -> None:
         if now is not None and now.version != self.status.version:
             raise self._changed()
 
@@ -151,10 +158,11 @@ class SourceFile:
 
 
 def removed_meanwhile(path: Path) -> StorageError:
+    keeping = "copying it elsewhere" if isinstance(path, Url) else "linking its files elsewhere with `cp -al`"
     return StorageError(
         "source_changed",
         f"{path} was deleted or moved while it was being read. A running training does that to its old checkpoints.",
-        "Use a newer checkpoint, or keep this one by linking its files elsewhere with `cp -al`.",
+        f"Use a newer checkpoint, or keep this one by {keeping}.",
         path,
     )
 
@@ -166,6 +174,7 @@ class FileSection(SourceFile):
         self.path = whole.path
         self.size = nbytes
         self.start = start
+        self.is_remote = whole.is_remote
         self._whole = whole
 
     @property

@@ -46,7 +46,7 @@ def compare_pairs(
             if progress:
                 progress(done, total)
 
-    run_verified(tasks(), work)
+    run_verified(tasks(), work, spans_of=lambda task: [s for x in pairs[task[0]] for s in x.spans(*task[1:])])
     return tallies
 
 

@@ -54,7 +54,8 @@ def diverged_names(tensors: Tensors, advance: Callable[[int], None] | None = Non
             if advance:
                 advance(values.nbytes)
 
-    run_verified(((name, *block) for name, tensor in tensors.items() for block in blocks(tensor)), check)
+    tasks = ((name, *block) for name, tensor in tensors.items() for block in blocks(tensor))
+    run_verified(tasks, check, spans_of=lambda task: tensors[task[0]].spans(*task[1:]))
     return [
         n for n, t in tensors.items() if n in suspects and holds_non_finite(t, allow_infinity=may_be_infinite(n, t))
     ]

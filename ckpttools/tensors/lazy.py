@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ckpttools.storage.read_ahead import Span
 from ckpttools.storage.records import ReadLedger, Record
 from ckpttools.tensors.cache import SharedCache
 from ckpttools.tensors.dtypes import FLOAT32, Array, DType, all_finite, convert
@@ -39,7 +40,10 @@ class Workspace:
         cache: SharedCache | None = None,
         stopping: threading.Event | None = None,
         threads: int = 1,
+        *,
+        reads_ahead: bool = False,
     ) -> None:
+        self.reads_ahead = reads_ahead
         crowded = min(_CROWDED_STEP_BYTES, _CROWDED_BYTES_IN_ALL // threads // STEP_BYTES * STEP_BYTES)
         self.step_bytes = STEP_BYTES if threads < _CROWD else max(STEP_BYTES, crowded)
         self.is_in_pool = cache is not None
@@ -114,6 +118,15 @@ class LazyTensor(ABC):
         base = getattr(self, "base", None)
         return (base,) if isinstance(base, LazyTensor) else ()
 
+    def spans(self, start: int, count: int) -> Iterator[Span]:
+        """Yield the bytes of files that reading those elements will need, so that remote ones can be fetched ahead.
+
+        It is a hint, and may be wrong at a cost in speed alone. By default it is the same share of each input.
+        """
+        for source in self.inputs():
+            first, last = start * source.numel // self.numel, -(-(start + count) * source.numel // self.numel)
+            yield from source.spans(first, last - first) if first < last else ()
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.dtype}, {list(self.shape)})"
 
@@ -134,6 +147,9 @@ class Stored(LazyTensor):
 
     def read_into(self, start: int, out: Array, workspace: Workspace) -> None:
         workspace.read_record(self.record, start * out.itemsize, out)
+
+    def spans(self, start: int, count: int) -> Iterator[Span]:
+        return self.record.spans(start * self.dtype.itemsize, count * self.dtype.itemsize)
 
 
 class InMemory(LazyTensor):
@@ -167,6 +183,9 @@ class Window(LazyTensor):
     def read_as(self, dtype: DType, start: int, out: Array, workspace: Workspace) -> bool:
         return self.base.read_as(dtype, self.offset + start, out, workspace)
 
+    def spans(self, start: int, count: int) -> Iterator[Span]:
+        return self.base.spans(self.offset + start, count)
+
 
 class Joined(LazyTensor):
     """The elements of several tensors back to back; with a shape, their concatenation along the first axis."""
@@ -189,14 +208,21 @@ class Joined(LazyTensor):
         return self.parts[index], self.parts[index].numel - (self._ends[index] - position)
 
     def read_into(self, start: int, out: Array, workspace: Workspace) -> None:
-        index = bisect_right(self._ends, start)
-        done = 0
-        while done < len(out):
-            part, left = self.parts[index], self._ends[index] - start - done
-            if count := min(left, len(out) - done):
-                part.read_into(part.numel - left, out[done : done + count], workspace)
-            done += count
-            index += 1
+        for index, within, done, count in runs_across(self._ends, start, len(out)):
+            self.parts[index].read_into(within, out[done : done + count], workspace)
+
+    def spans(self, start: int, count: int) -> Iterator[Span]:
+        for index, within, _, taken in runs_across(self._ends, start, count):
+            yield from self.parts[index].spans(within, taken)
+
+
+def runs_across(ends: Sequence[int], start: int, count: int) -> Iterator[tuple[int, int, int, int]]:
+    """Cut a run of parts that lie back to back. Yields (part, place in the part, place in the run, length)."""
+    index, done = bisect_right(ends, start), 0
+    while done < count:
+        if taken := min(ends[index] - start, count) - done:
+            yield index, start + done - (ends[index - 1] if index else 0), done, taken
+        done, index = done + taken, index + 1
 
 
 class Cast(LazyTensor):

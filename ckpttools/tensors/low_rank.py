@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from ckpttools.storage.read_ahead import Span
 from ckpttools.tensors import kernel
 from ckpttools.tensors.dtypes import FLOAT32, Array, DType
 from ckpttools.tensors.lazy import LazyTensor, Workspace, read_cast
@@ -54,6 +55,14 @@ class LowRankSum(LazyTensor):
 
     def inputs(self) -> Sequence[LazyTensor]:
         return [self.base, *(factor for product in self.products for factor in (product.left, product.right))]
+
+    def spans(self, start: int, count: int) -> Iterator[Span]:
+        yield from self.base.spans(start, count)
+        top, bottom = start // self._columns, -(-(start + count) // self._columns)
+        for product in self.products:
+            if rank := row_length(product.left):
+                yield from product.left.spans(top * rank, (bottom - top) * rank)
+                yield from () if start else product.right.spans(0, product.right.numel)
 
     def read_into(self, start: int, out: Array, workspace: Workspace) -> None:
         if kernel.path is not None and self._rank:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ckpttools.storage.read_ahead import Span
 from ckpttools.tensors.dtypes import Array, DType
 from ckpttools.tensors.lazy import Joined, LazyTensor, Shape, Window, Workspace
-from ckpttools.tensors.strided import Strided, boxes, contiguous_strides, zeros
+from ckpttools.tensors.strided import Strided, boxes, contiguous_strides, span, zeros
 
 Tile = tuple[Shape, LazyTensor]
 """The position of its first element, and its contents."""
@@ -70,22 +71,41 @@ class _Mosaic(LazyTensor):
         for corner, sizes in boxes(self.shape, start, len(out)):
             box = out[done : done + math.prod(sizes)].reshape(sizes)
             done += box.size
-            first = bisect_left(self._first_rows, corner[0] - self._tallest + 1)
-            for tile in self._tiles[first : bisect_left(self._first_rows, corner[0] + sizes[0])]:
+            for tile in self._tiles_near(corner, sizes):
                 copy_overlap(tile, corner, box, workspace)
+
+    def spans(self, start: int, count: int) -> Iterator[Span]:
+        for corner, sizes in boxes(self.shape, start, count):
+            for origin, contents in self._tiles_near(corner, sizes):
+                first, taken = rows_shared(origin, contents.shape, corner, sizes)
+                yield from contents.spans(first, taken) if taken else ()
+
+    def _tiles_near(self, corner: Shape, sizes: Shape) -> Sequence[Tile]:
+        first = bisect_left(self._first_rows, corner[0] - self._tallest + 1)
+        return self._tiles[first : bisect_left(self._first_rows, corner[0] + sizes[0])]
+
+
+def rows_shared(origin: Shape, shape: Shape, corner: Shape, sizes: Shape) -> tuple[int, int]:
+    """Return the start and the length of the run of a tile's elements that holds all it has of a box."""
+    _, offset, shared = _overlap(origin, shape, corner, sizes)
+    return offset, span(shared, contiguous_strides(shape))
 
 
 def copy_overlap(tile: Tile, corner: Shape, box: Array, workspace: Workspace) -> None:
     """Copy into the box, which starts at `corner`, whatever the tile has of it."""
     origin, contents = tile
-    starts = list(map(max, origin, corner))
-    ends = [min(o + size, c + room) for o, size, c, room in zip(origin, contents.shape, corner, box.shape, strict=True)]
-    sizes = [end - start for start, end in zip(starts, ends, strict=True)]
-    if min(sizes) <= 0:
+    starts, offset, sizes = _overlap(origin, contents.shape, corner, box.shape)
+    if 0 in sizes:
         return
-    strides = contiguous_strides(contents.shape)
-    offset = sum((start - o) * stride for start, o, stride in zip(starts, origin, strides, strict=True))
     with workspace.scratch(math.prod(sizes), box.dtype) as values:
-        Strided(contents, offset, sizes, strides).read_into(0, values, workspace)
-        place = tuple(slice(start - c, end - c) for start, end, c in zip(starts, ends, corner, strict=True))
+        Strided(contents, offset, sizes, contiguous_strides(contents.shape)).read_into(0, values, workspace)
+        place = tuple(slice(start - c, start - c + size) for start, size, c in zip(starts, sizes, corner, strict=True))
         box[place] = values.reshape(sizes)
+
+
+def _overlap(origin: Shape, shape: Shape, corner: Shape, room: Shape) -> tuple[list[int], int, list[int]]:
+    """Return the corner of what a tile and a box share, that corner's place in the tile, and the shared sizes."""
+    starts = list(map(max, origin, corner))
+    ends = [min(o + size, c + length) for o, size, c, length in zip(origin, shape, corner, room, strict=True)]
+    offset = sum((s - o) * stride for s, o, stride in zip(starts, origin, contiguous_strides(shape), strict=True))
+    return starts, offset, [max(0, end - start) for start, end in zip(starts, ends, strict=True)]

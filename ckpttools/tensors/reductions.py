@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from ckpttools.storage.read_ahead import Span
 from ckpttools.tensors.dtypes import FLOAT32, Array
 from ckpttools.tensors.lazy import LazyTensor, Workspace, with_all_inputs
 from ckpttools.tensors.matrices import read_rows, row_length
@@ -37,6 +38,9 @@ class Deferred(LazyTensor):
 
     def read_into(self, start: int, out: Array, workspace: Workspace) -> None:
         out[:] = self.values()[start : start + len(out)]
+
+    def spans(self, start: int, count: int) -> Iterator[Span]:
+        yield from ()
 
 
 class Reduction(Deferred):

@@ -7,6 +7,7 @@ from itertools import takewhile
 
 import numpy as np
 
+from ckpttools.storage.read_ahead import Span
 from ckpttools.storage.records import ReadLedger, Record
 from ckpttools.tensors.dtypes import FLOAT32, UINT8, Array
 from ckpttools.tensors.lazy import LazyTensor, Workspace, cast
@@ -21,17 +22,23 @@ BLOCK_BYTES = 1 << 22
 _HEAD_ELEMENTS = 1 << 10
 
 
-def run_verified(tasks: Iterable[Task], work: Callable[[Task, Workspace], None], *, threads: int | None = None) -> None:
+def run_verified(
+    tasks: Iterable[Task],
+    work: Callable[[Task, Workspace], None],
+    *,
+    threads: int | None = None,
+    spans_of: Callable[[Task], Iterable[Span]] | None = None,
+) -> None:
     """`run_tasks`, and then the CRC check of everything that the tasks read."""
     ledger = ReadLedger()
-    run_tasks(tasks, work, ledger, threads=threads)
+    run_tasks(tasks, work, ledger, threads=threads, spans_of=spans_of)
     verify(ledger)
 
 
 def verify(ledger: ReadLedger) -> None:
     """Read what is left of the records in the ledger, and raise if a CRC is wrong or a file has changed."""
     if ledger.sums:
-        run_tasks(ledger.gaps(), _read_gap, ledger)
+        run_tasks(ledger.gaps(), _read_gap, ledger, spans_of=lambda gap: gap[0].spans(*gap[1:]))
     ledger.require_intact()
 
 
@@ -54,7 +61,8 @@ def fill_arrays(pairs: Iterable[tuple[LazyTensor, Array]]) -> None:
     def fill(task: tuple[LazyTensor, int, Array], workspace: Workspace) -> None:
         task[0].read_into(task[1], task[2], workspace)
 
-    run_verified(((t, start, out[start : start + count]) for t, out in pairs for start, count in blocks(t)), fill)
+    tasks = ((t, start, out[start : start + count]) for t, out in pairs for start, count in blocks(t))
+    run_verified(tasks, fill, spans_of=lambda task: task[0].spans(task[1], len(task[2])))
 
 
 def to_array(tensor: LazyTensor) -> Array:
@@ -97,7 +105,8 @@ def same_bits(first: LazyTensor, second: LazyTensor) -> bool:
     if peek(first, 0, head := min(first.numel, _HEAD_ELEMENTS)).tobytes() != peek(second, 0, head).tobytes():
         return False
     if head < first.numel:
-        run_tasks(takewhile(lambda _: not differing, blocks(first)), compare, None)
+        tasks = takewhile(lambda _: not differing, blocks(first))
+        run_tasks(tasks, compare, None, spans_of=lambda block: (*first.spans(*block), *second.spans(*block)))
     return not differing
 
 

@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from ckpttools.storage.read_ahead import Span
 from ckpttools.tensors import kernel
 from ckpttools.tensors.dtypes import Array, DType
 from ckpttools.tensors.lazy import InMemory, LazyTensor, Shape, Workspace
@@ -85,13 +86,36 @@ class Strided(LazyTensor):
             for first, box in self.boxes_in(start, out):
                 _gather(self, first, box, workspace)
 
+    def spans(self, start: int, count: int) -> Iterator[Span]:
+        if self.is_contiguous:
+            yield from self.base.spans(self.offset + start, count)
+        elif self.is_transposed:  # The first reader gathers a whole slab.
+            if (
+                not start
+                and self.nbytes <= _SLAB_BYTES
+                and (extent := span(self.shape, self.strides)) <= 2 * self.numel
+            ):
+                yield from self.base.spans(self.offset, extent)
+        else:
+            for corner, sizes in boxes(self.shape, start, count):
+                strides = [stride if size > 1 else 0 for size, stride in zip(sizes, self.strides, strict=True)]
+                first, extent, widest = self._place_of(corner), span(sizes, strides), max(strides)
+                lines = sizes[strides.index(widest)]
+                line = extent - (lines - 1) * widest
+                if _is_dense(widest - line, extent, math.prod(sizes), self.dtype.itemsize):
+                    lines, line = 1, extent
+                for index in range(lines if line * self.dtype.itemsize <= _SLAB_BYTES else 0):
+                    yield from self.base.spans(first + index * widest, line)
+
+    def _place_of(self, corner: Shape) -> int:
+        return self.offset + sum(index * stride for index, stride in zip(corner, self.strides, strict=True))
+
     def boxes_in(self, start: int, out: Array) -> Iterator[tuple[int, Array]]:
         """Cut `out`, a run from `start` on, into boxes. Each comes with the place of its first element in `base`."""
         done = 0
         for corner, sizes in boxes(self.shape, start, len(out)):
             count = math.prod(sizes)
-            first = self.offset + sum(index * stride for index, stride in zip(corner, self.strides, strict=True))
-            yield first, out[done : done + count].reshape(sizes)
+            yield self._place_of(corner), out[done : done + count].reshape(sizes)
             done += count
 
     def _read_from_slabs(self, start: int, out: Array, workspace: Workspace) -> None:
@@ -151,6 +175,11 @@ def _cut(first: int, box: Array, strides: list[int], lines: int) -> Iterator[tup
         yield first + index * strides[axis], box[(slice(None),) * axis + (slice(index, index + lines),)]
 
 
+def _is_dense(gap: int, extent: int, count: int, itemsize: int) -> bool:
+    """Return True if a box is better read in one span than line by line."""
+    return gap * itemsize <= _SHORT_GAP_BYTES or extent <= 2 * count
+
+
 def _gather(view: Strided, first: int, box: Array, workspace: Workspace) -> None:
     """Fill a box of the view from one span of its source, or from one read for each line, or else in parts."""
     strides = _strides_of(view, box)
@@ -158,7 +187,7 @@ def _gather(view: Strided, first: int, box: Array, workspace: Workspace) -> None
     axis = strides.index(widest)
     lines = box.shape[axis]
     line = extent - (lines - 1) * widest
-    is_dense = (widest - line) * box.itemsize <= _SHORT_GAP_BYTES or extent <= 2 * box.size
+    is_dense = _is_dense(widest - line, extent, box.size, box.itemsize)
     if is_dense and extent <= max(1, most):
         with workspace.scratch(extent, box.dtype) as run:
             view.base.read_into(first, run, workspace)

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from ckpttools.storage.read_ahead import Span
 from ckpttools.tensors.dtypes import Array
 from ckpttools.tensors.lazy import STEP_BYTES, LazyTensor, Shape, TensorMap, Workspace
 
@@ -57,7 +58,8 @@ class Striped(LazyTensor):
     def read_into(self, start: int, out: Array, workspace: Workspace) -> None:
         index, within = divmod(start, self._stripe)
         # A reader that takes a small part, as resharding does for each new rank, would leave most of a band unused.
-        if self._band is not None and workspace.is_in_pool and 2 * out.nbytes >= min(self.nbytes, STEP_BYTES // 2):
+        is_pooled = workspace.is_in_pool and not workspace.reads_ahead  # Reading ahead joins the stripes already.
+        if self._band is not None and is_pooled and 2 * out.nbytes >= min(self.nbytes, STEP_BYTES // 2):
             stripes = self._band.columns(self._offset, self._stripe, workspace)
             out[:] = stripes[index : -(-(start + len(out)) // self._stripe)].reshape(-1)[within : within + len(out)]
             return
@@ -67,6 +69,11 @@ class Striped(LazyTensor):
             self._vectors[index].read_into(self._offset + within, out[done : done + count], workspace)
             done += count
             index, within = index + 1, 0
+
+    def spans(self, start: int, count: int) -> Iterator[Span]:
+        for index in range(start // self._stripe, -(-(start + count) // self._stripe)):
+            first, last = max(0, start - index * self._stripe), min(self._stripe, start + count - index * self._stripe)
+            yield from self._vectors[index].spans(self._offset + first, last - first)
 
 
 class _Band:

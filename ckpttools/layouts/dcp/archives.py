@@ -18,7 +18,7 @@ from ckpttools.storage.source import FileSection, SourceFile
 from ckpttools.tensors.dtypes import DType
 from ckpttools.tensors.lazy import LazyTensor, Shape, Stored
 
-_LONGEST_FRAME_BYTES = 1 << 12
+LONGEST_FRAME_BYTES = 1 << 12
 _MOST_FRAMES = 4096
 _CRC_BYTES = 4
 
@@ -106,7 +106,7 @@ def _frame_of(saved: TorchFile) -> _Frame | None:
     tensor, section = saved.tree, saved.file
     record = tensor.storage.record
     is_plain = type(record) is ZipRecord and tensor.is_contiguous and tensor.nbytes == record.nbytes
-    if not is_plain or not record.crc or section.size - record.nbytes > _LONGEST_FRAME_BYTES:
+    if not is_plain or not record.crc or section.size - record.nbytes > LONGEST_FRAME_BYTES:
         return None
     end = record.data_offset() + record.nbytes
     if end > section.size:

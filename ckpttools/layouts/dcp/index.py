@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,10 +17,11 @@ from ckpttools.formats.limits import over_limit
 from ckpttools.formats.tree import attributes_of, mapping_of
 from ckpttools.formats.unpickle import PickleError
 from ckpttools.layouts.chunked import Chunked, Grid
-from ckpttools.layouts.dcp.archives import Archives
+from ckpttools.layouts.dcp.archives import LONGEST_FRAME_BYTES, Archives
 from ckpttools.layouts.dcp.index_pickle import Columns, read_index_pickle, shape_in
 from ckpttools.log import showing_progress
 from ckpttools.storage.catalog import Folder
+from ckpttools.storage.read_ahead import Span
 from ckpttools.storage.source import FileSection, SourceFile
 from ckpttools.storage.text import require_real_content
 from ckpttools.tensors.dtypes import BY_NAME, Array, DType
@@ -93,7 +95,12 @@ class Index:
             section = _section(place, files)
             archives.open(section.whole, section.start, section.size, found[name][0], found[name][1].shape, name)
         return {
-            name: Chunked(dtype, grid, partial(_chunk, name, dtype, grid, places, files, archives))
+            name: Chunked(
+                dtype,
+                grid,
+                partial(_chunk, name, dtype, grid, places, files, archives),
+                partial(_chunk_spans, dtype, grid, places, files, archives, name),
+            )
             for name, (dtype, grid, places) in found.items()
         }
 
@@ -190,6 +197,27 @@ def _chunk(
 ) -> LazyTensor:
     file, start = files[places.file_numbers.item(index)], places.offsets.item(index)
     return archives.open(file, start, places.lengths.item(index), dtype, grid.sizes[index], name)
+
+
+def _chunk_spans(
+    dtype: DType,
+    grid: Grid,
+    places: Places,
+    files: dict[int, SourceFile],
+    archives: Archives,
+    name: str,
+    index: int,
+    first: int,
+    count: int,
+) -> Iterator[Span]:
+    file, start = files[places.file_numbers.item(index)], places.offsets.item(index)
+    nbytes = places.lengths.item(index)
+    if not (frame := nbytes - math.prod(grid.sizes[index]) * dtype.itemsize):  # Its header has been read.
+        yield from _chunk(name, dtype, grid, places, files, archives, index).spans(first, count)
+    elif 0 < frame <= LONGEST_FRAME_BYTES:
+        yield file, start, frame
+        yield file, start + first * dtype.itemsize, count * dtype.itemsize + frame
+        yield file, start + nbytes - min(nbytes, LONGEST_FRAME_BYTES), min(nbytes, LONGEST_FRAME_BYTES)
 
 
 def _require_placed(name: str, grid: Grid, places: Places, files: dict[int, SourceFile], archives: Archives) -> None:

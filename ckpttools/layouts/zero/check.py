@@ -32,7 +32,7 @@ def check_tag(weights: Weights, found: list[Entry], exam: Examination) -> tuple[
     if any(entry.code != "non_finite" for entry in errors):
         return list(map(with_rescue, found)), None
     try:
-        model = read_zero(weights, ReadOptions(), Log())
+        model = read_zero(weights, ReadOptions(quick=exam.quick), Log())
     except CkptError as error:
         entry = Entry.of(error)
         if entry.code == "unchecked":

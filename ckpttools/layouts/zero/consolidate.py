@@ -19,6 +19,7 @@ from ckpttools.layouts.zero.states import (
     read_model_states,
 )
 from ckpttools.log import Log
+from ckpttools.storage.address import Url
 from ckpttools.tensors.lazy import TensorMap
 
 
@@ -29,6 +30,7 @@ class Reading:
     exclude_frozen: bool
     trust_shards: bool
     log: Log
+    quick: bool = False
     stage: int = 0
     data_ranks: int = 1
     has_crcs: bool = True
@@ -83,5 +85,5 @@ def checked_ranks(
 
 def checked_masters(groups: list[FlatGroup], model: ModelStates, reading: Reading) -> TensorMap:
     if not reading.trust_shards:
-        require_agreement(groups, model.module, model.path)
+        require_agreement(groups, model.module, model.path, is_sparing=reading.quick and isinstance(model.path, Url))
     return {name: tensor for group in groups for name, tensor in group.tensors().items()}

@@ -16,6 +16,7 @@ from ckpttools.errors import MismatchError, damaged
 from ckpttools.formats.tree import SavedTensor
 from ckpttools.layouts.zero.ranks import STALE_FIX
 from ckpttools.layouts.zero.states import ModelStates, OptimizerLayout, OptimizerShard, Shapes, shapes_of
+from ckpttools.storage.read_ahead import Span, reading_ahead
 from ckpttools.storage.records import ReadLedger
 from ckpttools.tensors.dtypes import FLOAT32
 from ckpttools.tensors.lazy import Joined, LazyTensor, Shape, TensorMap, Window, cast
@@ -53,22 +54,33 @@ class FlatGroup:
         vector = Joined([piece for _, piece in self.pieces])
         return {slot.name: Window(vector, slot.offset, slot.shape) for slot in self.slots}
 
-    def disagreements(self, module: TensorMap, ledger: ReadLedger | None = None) -> dict[Path, str]:
+    def disagreements(
+        self, module: TensorMap, ledger: ReadLedger | None = None, *, is_sparing: bool = False
+    ) -> dict[Path, str]:
         """Return the files whose master weights do not round to the module's copy, each with one parameter."""
         masters, ends = self.tensors(), [slot.end for slot in self.slots]
         starts = [0, *accumulate(piece.numel for _, piece in self.pieces)]
-        count = max(3, _SAMPLES_PER_GROUP // len(self.pieces))
+        count = max(3, 0 if is_sparing else _SAMPLES_PER_GROUP // len(self.pieces))
 
-        def first_disagreement(number: int) -> str | None:
+        def samples_of(number: int) -> Iterator[tuple[str, int, int]]:
             for first, last in _samples(starts[number], starts[number + 1] - starts[number], count):
                 index = bisect_right(ends, first)
                 while index < len(ends) and (slot := self.slots[index]).offset < last:
                     begin, end = max(first, slot.offset) - slot.offset, min(last, slot.end) - slot.offset
-                    copy = module.get(slot.name)
-                    if copy is not None and not rounds_to(masters[slot.name], copy, begin, end - begin):
-                        rounds_to(masters[slot.name], copy, begin, end - begin, ledger)
-                        return slot.name
+                    if slot.name in module:
+                        yield slot.name, begin, end - begin
                     index += 1
+
+        def spans_of(sample: tuple[str, int, int]) -> Iterator[Span]:
+            master, copy = masters[sample[0]], module[sample[0]]
+            for tensor in (master, copy) if master.shape == copy.shape and sample[2] else ():
+                yield from tensor.spans(*sample[1:])
+
+        def first_disagreement(number: int) -> str | None:
+            for name, begin, length in reading_ahead(samples_of(number), spans_of):
+                if not rounds_to(masters[name], module[name], begin, length):
+                    rounds_to(masters[name], module[name], begin, length, ledger)
+                    return name
             return None
 
         names = read_each(range(len(self.pieces)), first_disagreement)
@@ -160,10 +172,16 @@ def groups_from_views(vectors: Sequence[Pieces], model: ModelStates, slack: int)
     return groups
 
 
-def require_agreement(groups: Sequence[FlatGroup], module: TensorMap, model_path: Path) -> None:
+def require_agreement(
+    groups: Sequence[FlatGroup], module: TensorMap, model_path: Path, *, is_sparing: bool = False
+) -> None:
     """Raise unless the master weights round to their copies in the module, as those of one save do."""
     ledger = ReadLedger()
-    found = {path: name for group in groups for path, name in group.disagreements(module, ledger).items()}
+    found = {
+        path: name
+        for group in groups
+        for path, name in group.disagreements(module, ledger, is_sparing=is_sparing).items()
+    }
     if not found:
         return
     # A flipped bit looks the same from here, and its cure is another.

@@ -29,7 +29,7 @@ def read_zero(weights: Weights, options: ReadOptions, log: Log) -> Model:
     """Read the metadata and, unless the shards are trusted, enough samples to show that they are from one save."""
     files = list_tag(weights)
     models = model_files(files, trust_shards=options.trust_shards)
-    model, reading = models[0], Reading(options.exclude_frozen, options.trust_shards, log)
+    model, reading = models[0], Reading(options.exclude_frozen, options.trust_shards, log, options.quick)
     if is_megatron(files, model) and not (has_experts(files, model) or is_universal(files)):
         state, native = read_megatron(files, models, options, reading)
         parallelism = "pipeline" if files.layers else "tensor" if models[1:] else None

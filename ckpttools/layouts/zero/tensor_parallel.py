@@ -37,6 +37,9 @@ class _Unscaled(LazyTensor):
         self._base = base
         self._scale = np.float32(scale)
 
+    def inputs(self) -> Sequence[LazyTensor]:
+        return (self._base,)
+
     def read_into(self, start: int, out: Array, workspace: Workspace) -> None:
         read_float32(self._base, start, out, workspace)
         out /= self._scale

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ckpttools.log import Log
-from ckpttools.storage.address import HUB_SCHEME, StrPath, Url, path_of
+from ckpttools.storage.address import BUCKET_SCHEMES, HUB_SCHEME, StrPath, Url, path_of
 from ckpttools.storage.catalog import Catalog, Place
 from ckpttools.storage.store import Reader, Share, Status, Store, Transaction
-from ckpttools.storage.stores.hub import open_hub
+from ckpttools.storage.stores.bucket.store import BucketStore
+from ckpttools.storage.stores.hub import HubStore, open_hub
 from ckpttools.storage.stores.local import LocalStore
 from ckpttools.storage.stores.request import HubOptions, Request
 
@@ -26,7 +27,8 @@ class StoreKind:
 
 STORES = {
     "local": StoreKind((), lambda _: LocalStore()),
-    "hub": StoreKind((HUB_SCHEME,), lambda _: LocalStore()),
+    "bucket": StoreKind(BUCKET_SCHEMES, lambda _: BucketStore()),
+    "hub": StoreKind((HUB_SCHEME,), HubStore),
 }
 
 
@@ -75,5 +77,5 @@ def disk_catalog(log: Log, hub: HubOptions | None = None) -> Catalog:
 
 def open_place(source: StrPath, request: Request, disk: Catalog) -> Place:
     """Return the folder or file that `source` names. Only text is taken for a Hub id."""
-    on_hub = open_hub(source, request, disk) if isinstance(source, str) else None
+    on_hub = open_hub(source, request, disk)
     return disk.open(path_of(source)) if on_hub is None else on_hub

@@ -1,0 +1,1 @@
+"""Buckets of S3, Google Cloud Storage and Azure, through obstore."""

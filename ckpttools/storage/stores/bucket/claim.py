@@ -1,0 +1,158 @@
+"""The object by which one writer holds a prefix.
+
+It is created on the condition that there is none, and renewed while its writer lives. No clocks are compared: a claim
+is stale once it has been watched for its lease without a change, or at once if its process ran here and has ended.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import secrets
+import socket
+import threading
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ckpttools.errors import OutputError
+from ckpttools.storage.address import Url
+from ckpttools.storage.store import VersionChangedError
+from ckpttools.storage.stores.bucket.objects import Objects
+
+_VERSION = 1
+_LEASE_SECONDS = 30
+_RENEWALS_PER_LEASE = 6
+_WATCH_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a claim says."""
+
+    writer: str
+    machine: str
+    pid: int
+    lease_seconds: float = _LEASE_SECONDS
+    renewal: int = 0
+    files: list[str] = field(default_factory=list)
+    """What to delete if the writer dies, as far as it was the one that uploaded them."""
+    last: list[str] = field(default_factory=list)
+    """With these in place, the output is complete and stays."""
+    version: int = _VERSION
+
+
+class Claim:
+    def __init__(self, objects: Objects, url: Url, destination: Url) -> None:
+        self.url = url
+        self.terms = Terms(secrets.token_hex(16), _machine(), os.getpid())
+        self._objects = objects
+        self._destination = destination
+        self._lock = threading.Lock()
+        self._ended = threading.Event()
+
+    def take(self) -> Terms | None:
+        """Take the claim and keep it alive. Returns the terms of a dead writer, if one held it."""
+        stale, condition = read_claim(self._objects, self.url)
+        if stale is not None:
+            self._require_dead(stale)
+        if not self._write(self.terms, stale, condition):
+            raise self._busy()
+        threading.Thread(target=self._keep_alive, daemon=True).start()
+        return stale
+
+    def amend(self, **changes: Any) -> None:
+        """Renew the claim with other terms. Raises if it is no longer ours."""
+        with self._lock:
+            if self._ended.is_set():
+                return
+            now, condition = read_claim(self._objects, self.url)
+            terms = replace(self.terms, renewal=self.terms.renewal + 1, **changes)
+            if now is None or now.writer != terms.writer or not self._write(terms, now, condition):
+                raise lost_claim(self._destination)
+            self.terms = terms
+
+    def release(self, *, delete: bool) -> None:
+        """Stop renewing. A claim that stays tells the next writer what to clear away."""
+        self._ended.set()
+        with self._lock:
+            now, condition = read_claim(self._objects, self.url)
+            if now is None or now.writer != self.terms.writer:
+                return
+            if delete:
+                self._objects.delete(self.url)
+            else:
+                self._write(replace(now, machine="", lease_seconds=0), now, condition)
+
+    def _write(self, terms: Terms, old: Terms | None, condition: object) -> bool:
+        """Replace `old`, and return True if the claim then is ours. An error says little, so it is read back."""
+        data = json.dumps(asdict(terms)).encode()
+        try:
+            self._objects.put(self.url, data, terms.writer, condition)
+        except VersionChangedError:
+            pass
+        except OSError:
+            if read_claim(self._objects, self.url)[0] == old:  # Some servers have no conditional writes.
+                self._objects.put(self.url, data, terms.writer)
+        return read_claim(self._objects, self.url)[0] == terms
+
+    def _require_dead(self, terms: Terms) -> None:
+        if terms.machine == self.terms.machine:
+            if _is_running(terms.pid):
+                raise self._busy()
+            return
+        deadline = time.monotonic() + terms.lease_seconds
+        while time.monotonic() < deadline:
+            time.sleep(_WATCH_SECONDS)
+            if read_claim(self._objects, self.url)[0] != terms:
+                raise self._busy()
+
+    def _keep_alive(self) -> None:
+        while not self._ended.wait(self.terms.lease_seconds / _RENEWALS_PER_LEASE):
+            with suppress(OSError, OutputError):  # The writer looks at the claim before it publishes anything.
+                self.amend()
+
+    def _busy(self) -> OutputError:
+        message = f"Another ckpt process is writing {self._destination}."
+        return OutputError("output_busy", message, "Wait for it, or choose another output.", self._destination)
+
+
+def read_claim(objects: Objects, url: Url) -> tuple[Terms | None, object]:
+    """Return a claim's terms, or None if there is none, and the condition under which it may be replaced."""
+    try:
+        data, condition = objects.read(url)
+    except FileNotFoundError:
+        return None, "create"
+    with suppress(ValueError, TypeError):
+        terms = Terms(**json.loads(data))
+        is_plain = all(isinstance(name, str) and ".." not in name.split("/") for name in (*terms.files, *terms.last))
+        if terms.version == _VERSION and is_plain and 0 <= terms.lease_seconds <= _LEASE_SECONDS:
+            return terms, condition
+    message = f"{url} is not a claim that this release of ckpt can read."
+    raise OutputError("output_busy", message, "Delete it if no job is writing there.", url)
+
+
+def lost_claim(destination: Url) -> OutputError:
+    message = (
+        f"The claim on {destination} was deleted, or another ckpt process took it over while this one was stalled."
+    )
+    return OutputError("output_busy", message, "Wait for that one, or choose another output.", destination)
+
+
+def _machine() -> str:
+    """Return a name for the processes whose ids mean the same as ours. Containers may share a host's name."""
+    try:
+        facts = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
+    except OSError:
+        facts = secrets.token_hex()
+    return hashlib.sha256((socket.gethostname() + facts).encode()).hexdigest()[:32]
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False

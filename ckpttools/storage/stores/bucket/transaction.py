@@ -1,0 +1,213 @@
+"""Output to a bucket, which has no rename. An object appears whole or not at all, and that is all there is to build on.
+
+Numbered shards appear as they are finished, but for the last of each series. That one, every other file, and whatever
+replaces an old file stay unfinished until the commit. So what a dead writer leaves does not load, and a job that fails
+has not touched the old files.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+
+from ckpttools.errors import CkptError, OutputError
+from ckpttools.log import Log
+from ckpttools.storage.address import BUCKET_SCHEMES, Url
+from ckpttools.storage.background import for_each
+from ckpttools.storage.sink import Sink
+from ckpttools.storage.store import STAGING_MARK, Manifest, Share, completes_folder
+from ckpttools.storage.stores.bucket.claim import Claim, Terms, lost_claim, read_claim
+from ckpttools.storage.stores.bucket.objects import Objects
+from ckpttools.storage.stores.bucket.upload import PartMemory, Upload, waits_in_memory
+from ckpttools.wording import counted, listed
+
+
+@dataclass(frozen=True)
+class Ticket:
+    folder: Url
+    claim: Url
+    writer: str
+    early_names: frozenset[str]
+
+
+class BucketShare:
+    files_at_once = None
+
+    def __init__(self, objects: Objects, ticket: Ticket) -> None:
+        self.is_released = False
+        self.published: list[str] = []
+        self.unpublished: dict[str, Upload] = {}
+        self._objects = objects
+        self._ticket = ticket
+        self._memory = PartMemory()
+
+    def create(self, name: str, nbytes: int) -> Sink:
+        ticket = self._ticket
+        finished = partial(self.publish, [name] if name in ticket.early_names else [])
+        upload = Upload(self._objects, ticket.folder / name, nbytes, ticket.writer, self._memory, finished)
+        self.unpublished[name] = upload
+        return upload
+
+    def publish(self, names: Iterable[str]) -> None:
+        """Make those files appear that are this share's, in the order that loaders need."""
+        for group in _in_order(name for name in names if name in self.unpublished):
+            terms, _ = read_claim(self._objects, self._ticket.claim)
+            if terms is None or terms.writer != self._ticket.writer:
+                raise lost_claim(self._ticket.folder)
+            self.published += group
+            for_each(group, lambda name: self.unpublished.pop(name).publish())
+
+    def release(self) -> None:
+        self.is_released = True
+        self.publish(list(self.unpublished))
+
+
+@contextmanager
+def sharing(objects: Objects, ticket: Ticket) -> Iterator[BucketShare]:
+    share = BucketShare(objects, ticket)
+    try:
+        yield share
+    finally:
+        for_each(list(share.unpublished.values()), Upload.abort)
+        if not share.is_released:  # The first rank may have cleared up before this one's last shard appeared.
+            with suppress(OSError):
+                _delete_own(objects, ticket.folder, share.published, ticket.writer)
+
+
+class BucketTransaction:
+    reads_back = True
+
+    def __init__(self, objects: Objects, claim: Claim, folder: Url, *, is_one_file: bool) -> None:
+        self._is_one_file = is_one_file
+        self.is_committed = False
+        self.early_names: Collection[str] = ()
+        self._objects = objects
+        self._claim = claim
+        self._folder = folder
+        self._manifest = Manifest({})
+        self._taken: set[str] = set()
+
+    def prepare(self, manifest: Manifest) -> Ticket:
+        self._manifest, names = manifest, sorted(manifest.sizes)
+        self._taken = self._if_taken(names) if self._is_one_file else set(manifest.replacing)
+        series = {re.sub(r"\d+", "", name): name for name in names}
+        self.early_names = frozenset(names) - {*series.values()} - self._taken - set(filter(_is_entry, names))
+        self._claim.amend(files=[name for name in names if name not in self._taken])
+        return Ticket(self._folder, self._claim.url, self._claim.terms.writer, self.early_names)
+
+    def read_back(self, own: Share) -> Path:
+        """Publish all files. Only an output that replaces nothing is checked here, so they can be deleted again."""
+        assert isinstance(own, BucketShare)
+        assert not self._taken
+        self.early_names = list(self._manifest.sizes)
+        own.publish(self.early_names)
+        return self._folder
+
+    def commit(self, own: Share, others: Callable[[], Sequence[object]]) -> None:
+        assert isinstance(own, BucketShare)
+        sizes, writer = self._manifest.sizes, self._claim.terms.writer
+        early = sorted(self.early_names)
+        writers = for_each(early, lambda name: self._objects.writer_of(self._folder / name))
+        if changed := [name for name, found in zip(early, writers, strict=True) if found != writer]:
+            message = f"Something else deleted or replaced {listed(changed, 3)} in {self._folder} while this job ran."
+            raise OutputError(
+                "output_exists", message, "Choose another output, or run the command again.", self._folder
+            )
+        # Once old files go, the new ones are all that there is, and backups are among them.
+        self._claim.amend(last=_in_order(sizes)[-1], **({"files": []} if self._taken else {}))
+        own.is_released = True
+        side_files = [name for name in sizes if not any(completes_folder(name))]
+        self._delete(self._old_weights())
+        own.publish(name for name in side_files if name not in self._taken)
+        own.publish(side_files)
+        self._delete(name for name in self._taken - sizes.keys() if not any(completes_folder(name)))
+        others()
+        own.release()
+        self.is_committed = True
+
+    def _old_weights(self) -> list[str]:
+        """Return what has to go first, so that no loader meets old files among new ones."""
+        sizes = self._manifest.sizes
+        if len(self._taken) == 1 and self._taken <= sizes.keys():
+            return []  # One file is replaced in one step.
+        old = [name for name in self._taken if any(completes_folder(name))]
+        if BUCKET_SCHEMES[self._folder.scheme] == "az":  # Deleting a blob there drops the blocks that wait for it.
+            return [name for name in old if name not in sizes or waits_in_memory(name, sizes[name])]
+        return old
+
+    def _if_taken(self, names: Sequence[str]) -> set[str]:
+        with suppress(FileNotFoundError):
+            return {name for name in names if self._objects.status(self._folder / name)}
+        return set()
+
+    def _delete(self, names: Iterable[str]) -> None:
+        for group in reversed(_in_order(names)):
+            for_each(group, lambda name: self._objects.delete(self._folder / name))
+
+
+@contextmanager
+def transacting(objects: Objects, destination: Url, log: Log, *, is_one_file: bool) -> Iterator[BucketTransaction]:
+    folder = destination.parent if is_one_file else destination
+    claim = Claim(objects, folder / f"{'.' + destination.name if is_one_file else ''}{STAGING_MARK}claim", destination)
+    dead = claim.take()
+    transaction = BucketTransaction(objects, claim, folder, is_one_file=is_one_file)
+    try:
+        if dead is not None:
+            _clear_after(dead, objects, folder, log)
+        yield transaction
+    finally:
+        _end(claim, objects, folder, log, is_committed=transaction.is_committed)
+
+
+def _clear_after(dead: Terms, objects: Objects, folder: Url, log: Log) -> None:
+    deleted = _withdraw(dead, objects, folder)
+    log.note(
+        f"An earlier job was killed while it wrote {folder}; {counted(deleted, 'file')} of it deleted.",
+        "Parts that it left unfinished are billed until a lifecycle rule of the bucket aborts them.",
+    )
+
+
+def _end(claim: Claim, objects: Objects, folder: Url, log: Log, *, is_committed: bool) -> None:
+    """Clear up as far as the bucket lets us. A failure here must not hide the job's own result."""
+    is_clean = is_committed
+    with suppress(OSError):
+        if not is_clean:
+            _withdraw(claim.terms, objects, folder)
+            is_clean = True
+    try:
+        claim.release(delete=is_clean)
+    except (OSError, CkptError):
+        if is_committed:
+            log.warn(f"The output is complete, but {claim.url} could not be deleted.", "It does no harm.")
+
+
+def _withdraw(terms: Terms, objects: Objects, folder: Url) -> int:
+    """Delete what a writer has uploaded, unless it got to the end. Returns the number of files."""
+    if terms.last and set(for_each(terms.last, lambda name: objects.writer_of(folder / name))) == {terms.writer}:
+        return 0
+    return _delete_own(objects, folder, terms.files, terms.writer)
+
+
+def _delete_own(objects: Objects, folder: Url, names: Iterable[str], writer: str) -> int:
+    def delete(name: str) -> bool:
+        if is_own := objects.writer_of(folder / name) == writer:
+            objects.delete(folder / name)
+        return is_own
+
+    return sum(sum(for_each(group, delete)) for group in reversed(_in_order(names)))
+
+
+def _is_entry(name: str) -> bool:
+    """Return True for an index, and for weights that load alone although their folder is numbered."""
+    is_index, is_weights = completes_folder(name)
+    return is_index or (is_weights and not re.search(r"\d", name.rpartition("/")[2]))
+
+
+def _in_order(names: Iterable[str]) -> list[list[str]]:
+    """Return the names in groups, of which the last completes the folder."""
+    return [list(group) for _, group in groupby(sorted(names, key=completes_folder), completes_folder)]

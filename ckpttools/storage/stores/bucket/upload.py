@@ -1,0 +1,135 @@
+"""One output file on its way into a bucket. It stays invisible until it is published."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future, wait
+from queue import SimpleQueue
+
+import numpy as np
+
+from ckpttools.storage.address import Url
+from ckpttools.storage.background import Background
+from ckpttools.storage.store import completes_folder
+from ckpttools.storage.stores.bucket.objects import Objects
+
+_PART_BYTES = 8 << 20
+_MOST_PARTS = 9000
+_BUDGET_BYTES = 80 << 20
+# A file this short waits for the commit in memory, and then takes one request.
+_SHORT_FILE_BYTES = 1 << 20
+_POLL_SECONDS = 0.05
+_ABORT_SECONDS = 20
+
+
+def part_bytes_of(nbytes: int) -> int:
+    """Return a size of 8 MiB or more that divides the file but for a few bytes, or the file's own if it is short.
+
+    obstore sends only full parts until an upload ends. So a file that waits for the commit keeps just those bytes.
+    """
+    return nbytes // max(1, min(_MOST_PARTS, nbytes // _PART_BYTES))
+
+
+def waits_in_memory(name: str, nbytes: int) -> bool:
+    return nbytes <= _SHORT_FILE_BYTES or completes_folder(name)[0]
+
+
+class PartMemory:
+    """The memory of all parts that are being filled or sent."""
+
+    def __init__(self) -> None:
+        self._used = 0
+        self._freed = threading.Condition()
+
+    def take(self, nbytes: int, check: Callable[[], None]) -> memoryview:
+        """Wait for room, calling `check` meanwhile. The bytes count until obstore has let go of them."""
+        with self._freed:
+            while self._used + nbytes > max(_BUDGET_BYTES, 3 * nbytes):
+                check()
+                self._freed.wait(_POLL_SECONDS)
+            self._used += nbytes
+        part = np.empty(nbytes, np.uint8)
+        weakref.finalize(part, self._free, nbytes)
+        return part.data
+
+    def _free(self, nbytes: int) -> None:
+        with self._freed:
+            self._used -= nbytes
+            self._freed.notify_all()
+
+
+class Upload:
+    """A sink. `finished` is called once all bytes are on their way, and may publish them."""
+
+    in_order = True
+
+    def __init__(
+        self, objects: Objects, url: Url, nbytes: int, writer: str, memory: PartMemory, finished: Callable[[], None]
+    ) -> None:
+        self._objects = objects
+        self._url = url
+        self._writer = writer
+        self._memory = memory
+        self._finished = finished
+        self._part_bytes = 0 if waits_in_memory(url.name, nbytes) else part_bytes_of(nbytes)
+        self._unsent_parts = nbytes // self._part_bytes if self._part_bytes else 0
+        self._part: memoryview | None = None
+        self._filled = 0
+        self._rest = bytearray()
+        # None ends the upload, and an exception aborts it.
+        self._queue: SimpleQueue[memoryview | BaseException | None] = SimpleQueue()
+        self._sending: Future[None] | None = None
+        self._is_finished = False
+
+    def write_pages(self, offset: int, data: memoryview) -> None:
+        while len(data) and self._unsent_parts:
+            self._require_alive()
+            if self._part is None:
+                self._part, self._filled = self._memory.take(self._part_bytes, self._require_alive), 0
+            count = min(len(data), self._part_bytes - self._filled)
+            self._part[self._filled : self._filled + count] = data[:count]
+            data, self._filled = data[count:], self._filled + count
+            if self._filled == self._part_bytes:
+                self._queue.put(self._part)
+                self._part, self._unsent_parts = None, self._unsent_parts - 1
+                self._sending = self._sending or Background().submit(self._send)
+        self._rest += data
+
+    def finish(self) -> None:
+        self._is_finished = True
+        self._finished()
+
+    def close(self) -> None:
+        if not self._is_finished:
+            self.abort()
+
+    def publish(self) -> None:
+        rest, self._rest = bytes(self._rest), bytearray()
+        if self._sending is None:
+            self._objects.put(self._url, rest, self._writer)
+            return
+        self._queue.put(memoryview(rest))
+        self._queue.put(None)
+        self._sending.result()
+
+    def abort(self) -> None:
+        """Have the parts deleted, unless the file is published."""
+        self._part = None
+        self._queue.put(CancelledError())
+        if self._sending is not None:
+            wait([self._sending], _ABORT_SECONDS)
+
+    def _require_alive(self) -> None:
+        if self._sending is not None and self._sending.done():
+            self._sending.result()
+
+    def _send(self) -> None:
+        at_once = max(2, _BUDGET_BYTES // self._part_bytes - 1)
+        self._objects.put_parts(self._url, iter(self._next_part, None), self._part_bytes, self._writer, at_once=at_once)
+
+    def _next_part(self) -> memoryview | None:
+        if isinstance(item := self._queue.get(), BaseException):
+            raise item
+        return item
