@@ -9,6 +9,7 @@
  *   fleeting-folders  a folder goes with its last file
  * Links, chmod and truncation always fail, and flock always succeeds, as between two machines.
  *
+ * Each path that starts with MOUNT_UNSEEN is listed but not found, as when the mount has cached its absence.
  * MOUNT_MOST_BYTES limits a file. MOUNT_FAULT is `kill`, `stop` or `fail`, and strikes at call number MOUNT_FAULT_AT
  * among those that change a path containing MOUNT_FAULT_ON. `fail` gives EIO, and at a close it loses the file.
  * `outage` is `fail` from then on. A fault that strikes creates the file `struck` in the working folder.
@@ -188,6 +189,8 @@ int flock(int descriptor, int operation) {
 /* A FUSE mount has no block device. */
 int fstatat64(int folder, const char *name, struct stat64 *status, int flags) {
     char path[PATH_MAX];
+    const char *unseen = getenv("MOUNT_UNSEEN");
+    if (unseen && !strncmp(name, unseen, strlen(unseen))) FAIL(ENOENT);
     int result = REAL(fstatat64)(folder, name, status, flags);
     if (!result && is_mounted(folder == AT_FDCWD ? name : path_of(folder, path))) status->st_dev = 77;
     return result;

@@ -18,7 +18,8 @@ from safetensors.torch import load_file, save_file
 
 import ckpttools
 from ckpttools.storage.stores.mounts import claim
-from tests.support import CKPT, ROOT, SAMPLES, fingerprint, flip_bit, offset_of, torchrun
+from tests.support import CKPT, ROOT, SAMPLES, fingerprint, flip_bit, offset_of
+from tests.test_distributed import free_port
 
 SAMPLE = SAMPLES / "trainer-zero3"
 RULES = {"gcsfuse": "no-folder-rename streams", "mountpoint": "no-rename append-only fleeting-folders"}
@@ -166,7 +167,7 @@ def test_large_files_stream_from_many_threads_and_replace_others(mount, tmp_path
 
 
 @on_both
-@pytest.mark.parametrize(("on", "step"), [("/bucket/out/", 1), ("staging", 5)])
+@pytest.mark.parametrize(("on", "step"), [("/bucket/out/", 1), ("staging", 11)])
 def test_after_a_kill_nothing_loads_and_a_rerun_clears_up(mount, models, on, step):
     job = ("convert", models / "source", mount.out, *SHARDS)
     for _ in mount.faults("kill", *job, on=on, step=step):
@@ -214,7 +215,7 @@ def test_a_failed_upload_leaves_nothing(mount, models):
 def test_an_outage_while_overwriting_leaves_the_old_model_or_the_means_to_finish(mount, models):
     job = ("convert", models / "source", mount.out, *SHARDS)
     outcomes = set()
-    for _ in mount.faults("outage", *job, "--overwrite", old=models / "old", on="model", step=2):
+    for _ in mount.faults("outage", *job, "--overwrite", old=models / "old", on="model", step=4):
         mount.ckpt(*job)
         outcomes.add([holds(mount.out, models / name) for name in ("old", "new")].index(True))
         assert not mount.staging
@@ -250,6 +251,17 @@ def test_a_model_put_there_after_a_kill_stays(mount, models, overwrites):
     assert (status, fingerprint(mount.out)) == (1, before)
     assert "An earlier job was killed" in report["error"]["message"]
     assert bool(list(mount.path.glob(".out*/new/config.json.bak"))) == overwrites
+
+
+@on_both
+def test_a_model_that_the_mount_has_cached_as_absent_stays(mount, models):
+    shutil.copytree(models / "old", mount.out)
+
+    for path in (mount.out, mount.out / "model-00001-of-00002.safetensors"):
+        _, report = mount.ckpt("convert", models / "source", path, *SHARDS, unseen=path)
+        assert report["error"]["code"] == "output_exists"
+
+    assert (fingerprint(mount.out), mount.staging) == (fingerprint(models / "old"), [])
 
 
 @pytest.fixture
@@ -314,6 +326,20 @@ def test_another_machine_is_watched_for_a_sign_of_life(mount, models, paused, mo
     assert (fingerprint(mount.out), mount.staging) == (fingerprint(models / "new"), [])
 
 
+def test_a_writer_renews_its_sign_of_life(mount, models, monkeypatch):
+    monkeypatch.setattr(claim, "RENEWAL_SECONDS", 0.01)
+    mount.ckpt("convert", models / "source", mount.out, fault="kill", fault_at=0, fault_on="model")
+    signs = set()
+
+    def watch(*_):
+        while len(signs) < 5:
+            signs.update(mount.path.glob(".out*/holds-*"))
+
+    ckpttools.convert(models / "source", mount.out, progress=watch)
+
+    assert (len(signs) >= 5, mount.staging) == (True, [])
+
+
 def test_a_mount_that_cannot_delete_is_refused_before_any_output(mount):
     left = set()
     for _ in range(2):
@@ -352,8 +378,10 @@ def test_a_staging_folder_of_the_disk_kind_is_settled(mount, models):
 
 
 def test_ranks_write_under_the_final_names(mount, models):
-    job = ("convert", models / "source", mount.out, *SHARDS, "--distributed")
+    command = [*CKPT, "convert", models / "source", mount.out, *SHARDS, "--distributed"]
+    group = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
 
-    torchrun(2, "ckpttools", *job, env=os.environ | mount.settings)
+    ranks = [subprocess.Popen(command, env=os.environ | mount.settings | group | {"RANK": rank}) for rank in "01"]
 
+    assert [rank.wait() for rank in ranks] == [0, 0]
     assert (fingerprint(mount.out), mount.staging) == (fingerprint(models / "new"), [])

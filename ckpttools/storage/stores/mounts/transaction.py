@@ -12,6 +12,7 @@ import os
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from ckpttools.errors import in_the_way
@@ -76,7 +77,6 @@ class MountTransaction:
         else:
             others()
             _require_stored(self._root / "new", sizes)
-            self._require_free_names(journal)
             self._touch(journal)
             self._bring_in(journal)
         self._is_committed = True
@@ -94,11 +94,17 @@ class MountTransaction:
             _clear(self._root)
 
     def _require_free_names(self, journal: Journal) -> None:
-        for name in journal.entries.sizes:
-            if name not in journal.entries.replacing and status_of(journal.folder / name):
-                raise in_the_way(journal.folder / name, "has appeared while this job ran")
+        """Go by listings: for a while, a mount repeats that a name is free after another machine has taken it."""
+        listed = cache(lambda folder: set(names_in(folder)))
+        for name in journal.entries.sizes.keys() - journal.entries.replacing.keys():
+            path = journal.folder / name
+            above = [folder for folder in path.parents if folder.is_relative_to(self._destination)]
+            unseen = [folder for folder in above if not status_of(folder) and folder.name in listed(folder.parent)]
+            if taken := [path] if path.name in listed(path.parent) else unseen:
+                raise in_the_way(taken[0], "has appeared while this job ran")
 
     def _touch(self, journal: Journal) -> None:
+        self._require_free_names(journal)
         require_held(self._root)
         journal.store()
         self._has_touched = True
