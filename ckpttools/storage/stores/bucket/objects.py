@@ -82,6 +82,14 @@ class Objects:
 
     def put(self, url: Url, data: bytes | memoryview, writer: str, mode: Any = "overwrite") -> None:
         options: Any = {"attributes": {_WRITER: writer}, "mode": mode, "use_multipart": False}
+        if mode != "overwrite":
+            # A server without conditions answers 501, on which a patient client would spend minutes.
+            try:
+                Objects()._request(url, lambda client: client.put(url.key, data, **options))
+                return
+            except OSError as error:
+                if error.errno == errno.ENOTSUP:
+                    raise
         self._request(url, lambda client: client.put(url.key, data, **options))
 
     def put_parts(self, url: Url, parts: Iterable[Any], part_bytes: int, writer: str, *, at_once: int) -> None:
