@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.stores.conftest import bucket, new_bucket, proxy, s3, server_url  # noqa: F401
+from tests.stores.conftest import bucket, hub, new_bucket, proxy, s3, server_url  # noqa: F401
 from tests.support import ROOT, SAMPLES, torchrun
 
 os.environ.setdefault("DS_ACCELERATOR", "cpu")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -37,12 +38,18 @@ from ckpttools.models.model import Model, placeholder_names
 from ckpttools.models.parts import all_tensors
 from ckpttools.models.side_files import ADAPTER_CONFIG, SideFiles
 from ckpttools.runs.open import choose_weights, locate, read_model
-from ckpttools.storage.address import StrPath, path_of
+from ckpttools.storage.address import HUB_SCHEME, StrPath, Url, path_of
 from ckpttools.storage.catalog import Folder, Place, folder_of
+from ckpttools.storage.stores.hub import hub_id_of, is_hub_id
 from ckpttools.tensors.lazy import TensorMap
 from ckpttools.wording import counted, listed
 
 _READING = ReadOptions(adapter_only=True)
+_FOLDER_WORDS = re.compile(
+    r"(\w+[-_])?(model|out|output|checkpoint|ckpt|run|save|saved|result|weight|base|merged|export|pretrained|cache"
+    r"|data|tmp|experiment|exp|dir)s?",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -140,20 +147,60 @@ def read_adapter(
     return Adapter(replace(model, side_files=files.without(ADAPTER_CONFIG)), config, source.folder, frozen, shards)
 
 
-def named_base(adapter: Adapter) -> StrPath:
-    """Return the path or Hub id in the adapter's config. A relative path may count from a folder above the adapter."""
-    name, revision = adapter.config.fields.get("base_model_name_or_path"), adapter.config.fields.get("revision")
+def named_base(adapter: Adapter, asked_revision: str | None, log: Log) -> StrPath:
+    """Return the path, URL or Hub id in the adapter's config. The user's revision wins over the config's."""
+    fields, where = adapter.config.fields, adapter.config.path
+    name, revision = fields.get("base_model_name_or_path"), fields.get("revision")
     fix = UseOption("Pass {} the folder or Hub id of the model that it was trained on.", "base")
     if not isinstance(name, str) or not name.strip() or "\0" in name:
-        raise NotFoundError("no_base", f"{adapter.config.path} names no base model.", fix, adapter.config.path)
-    for above in (Path(), *(Path(os.path.normpath(adapter.folder.path / up)) for up in ("..", "../.."))):
-        if _may_be_base(above / path_of(name), adapter.folder):
-            return above / path_of(name)
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1 or "\\" in name:
-        message = f"{adapter.config.path} names {name} as its base, and there is no such model here."
-        raise NotFoundError("no_base", message, fix, adapter.config.path)
-    hub_id = f"hf://{name}" if adapter.folder.catalog.exists(Path(name)) else name
-    return f"{hub_id}@{revision}" if revision else hub_id
+        raise NotFoundError("no_base", f"{where} names no base model.", fix, where)
+    try:
+        path = path_of(name)
+    except UsageError as error:
+        raise NotFoundError("no_base", f"{where} names a base that is of no use. {error.message}", fix, where) from None
+    if isinstance(path, Url) and path.scheme == HUB_SCHEME:
+        hub_id = str(path)
+    elif found := next((place for place in _places_meant(path, adapter) if _may_be_base(place, adapter.folder)), None):
+        return found
+    elif name.startswith(("/", ".", "~")) or name.count("/") > 1 or "\\" in name or isinstance(path, Url):
+        raise NotFoundError(
+            "no_base", f"{where} names {name} as its base, and there is no such model here.", fix, where
+        )
+    else:
+        hub_id = f"hf://{name}" if adapter.folder.catalog.exists(path) else name
+    if not revision or "@" in hub_id or hub_id.removeprefix("hf://").count("/") > 1:
+        return hub_id
+    if asked_revision and asked_revision != revision:
+        log.warn(f"{where} names the revision {revision!r} of {name}, and {asked_revision!r} is used, as asked.")
+    return hub_id if asked_revision else f"{hub_id}@{revision}"
+
+
+def named_hub_id(adapter: Adapter, base: Path) -> str | None:
+    """Return the Hub id in the adapter's config, unless it may be a relative path, which looks the same."""
+    name, catalog = adapter.config.fields.get("base_model_name_or_path"), adapter.folder.catalog
+    if not isinstance(name, str):
+        return None
+    if not (is_hub_id(name) and "/" in name):
+        return hub_id_of(Path(name))
+    owner = Path(name).parent
+    is_path = (
+        _FOLDER_WORDS.fullmatch(owner.name)
+        or catalog.real_path(base).parts[-2:] == Path(name).parts
+        or any(catalog.exists(place) for place in _places_meant(owner, adapter) if not isinstance(place, Url))
+    )
+    return None if is_path else name
+
+
+def _places_meant(path: Path, adapter: Adapter) -> list[Path]:
+    """Return where a path in the config may lead. A relative one may count from a folder above the adapter."""
+    folder = adapter.folder.path
+    if isinstance(path, Url) or path.is_absolute():
+        return [path]
+    if not isinstance(folder, Url):
+        return [path, *(Path(os.path.normpath(folder / up)) / path for up in ("..", "../.."))]
+    above = () if folder.scheme == HUB_SCHEME else folder.parents[:2]
+    keys = (os.path.normpath(Path(place.key) / path) for place in above)
+    return [path, *(Url(*folder.parts[:2], key) for key in keys if ".." not in Path(key).parts)]
 
 
 def _may_be_base(path: Path, adapter: Folder) -> bool:

@@ -17,6 +17,7 @@ from ckpttools.models.model import Model, placeholder_names
 from ckpttools.models.side_files import ADAPTER_CONFIG, CONFIG, SideFiles
 from ckpttools.models.tokenizer import token_count, token_ids
 from ckpttools.storage.catalog import Folder
+from ckpttools.storage.stores.hub import advised_output
 from ckpttools.tensors.lazy import Tensors
 from ckpttools.wording import counted, listed
 
@@ -71,7 +72,7 @@ def _hollow(tensors: Tensors, path: Path) -> str | None:
 def _entry(misfit: Misfit, model: Path, file: Path, is_error: bool) -> Entry:
     fix: Fix = misfit.fix
     if misfit.prefix is not None:
-        output = model.with_name(f"unwrapped-{model.name}") if model.name not in ("", "..") else model / "unwrapped"
+        output = advised_output(model, "unwrapped") if model.name not in ("", "..") else model / "unwrapped"
         fix = RunCommand("{} takes that off.", "convert", (model, output, "--strip-prefix", misfit.prefix))
     return Entry("error" if is_error else "warning", misfit.code, f"{model} {misfit.problem}.", fix, file)
 
@@ -83,6 +84,6 @@ def _tokenizer_findings(model: Model, side_files: SideFiles, folder: Folder) -> 
     rows, tokens, path = model.tensors[embedding].shape[0], token_count(token_ids(side_files)), folder.path
     if tokens > rows:
         message = f"The tokenizer in {path} has {tokens:,} tokens, but {embedding} has only {rows:,} rows."
-        output = folder.named_path.with_name(f"resized-{folder.name}")
+        output = advised_output(folder.named_path, "resized")
         fix = RunCommand("Run {}.", "resize-embeddings", (path, "--tokenizer", path, "--output", output))
         yield Entry("error", "tokenizer_too_large", message, fix, path)

@@ -24,7 +24,7 @@ def doctor(
     """Examine a file, a model, an adapter, a checkpoint or a whole run. Damage is reported, not raised.
 
     Args:
-        path: What to examine. A Hub model is downloaded first.
+        path: What to examine. A Hub model is downloaded first, unless the check is quick.
         quick: Read the structure and a few samples, and so miss changed bytes and NaN.
         revision: The branch, tag or commit of a Hub id.
         cache_dir: Where Hub downloads are kept.
@@ -32,5 +32,5 @@ def doctor(
         progress: Called with the bytes read and the bytes in all.
     """
     with running(doctor, HubOptions(revision, cache_dir, token)) as job:
-        report = examine_run(job.open(path), job.log, quick=quick, progress=progress)
+        report = examine_run(job.open(path, by_range=quick), job.log, quick=quick, progress=progress)
         return replace(report, warnings=job.log.warnings)

@@ -59,7 +59,7 @@ def inspect(
     """Say what a checkpoint is and list its tensors. Of their data, only what names or places them is read.
 
     Args:
-        path: Anything that `convert` reads. A Hub model is downloaded first.
+        path: Anything that `convert` reads. A Hub model is read by range, and not downloaded.
         tag: Which DeepSpeed save to read, in place of the one that `latest` names.
         key: The one entry to read of a torch file or an FSDP checkpoint.
         revision: The branch, tag or commit of a Hub id.
@@ -67,7 +67,7 @@ def inspect(
         token: The Hub access token, in place of HF_TOKEN or the saved login.
     """
     with running(inspect, HubOptions(revision, cache_dir, token)) as job:
-        weights = choose_weights(job.open(path), job.log, tag)
+        weights = choose_weights(job.open(path, by_range=True), job.log, tag)
         whole = read_model(weights, ReadOptions(key, trust_shards=True), job.log)
         names = {file: f"{name}/{file.name}" for name, part in whole.parts.items() for file in part.origin.files}
         model = flattened(whole)

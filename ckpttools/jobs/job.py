@@ -12,7 +12,7 @@ from ckpttools.fixes import worded
 from ckpttools.jobs.options import WriteOptions
 from ckpttools.layouts import model_files_to_fetch
 from ckpttools.log import Log
-from ckpttools.storage.address import StrPath, path_of
+from ckpttools.storage.address import StrPath, Url, path_of
 from ckpttools.storage.catalog import Catalog, Place
 from ckpttools.storage.stores import disk_catalog, open_place
 from ckpttools.storage.stores.request import ChooseFiles, HubOptions, Request
@@ -24,13 +24,21 @@ class Job:
     disk: Catalog
     hub: HubOptions
 
-    def open(self, source: StrPath, choose: ChooseFiles = model_files_to_fetch, *, bare_ids: bool = False) -> Place:
+    def open(
+        self,
+        source: StrPath,
+        choose: ChooseFiles = model_files_to_fetch,
+        *,
+        bare_ids: bool = False,
+        by_range: bool = False,
+    ) -> Place:
         """Return the file or folder that a path or a Hub id stands for."""
-        return open_place(source, Request(choose, self.hub, bare_ids), self.disk)
+        return open_place(source, Request(choose, self.hub, bare_ids, by_range), self.disk)
 
     def open_path(self, path: StrPath) -> Place:
-        """Return the file or folder at a path or a URL. Nothing is taken for a Hub id."""
-        return self.disk.open(path_of(path))
+        """Return the file or folder at a path or a URL. Only an hf:// address is on the Hub, and is read by range."""
+        place = path_of(path)
+        return self.open(place, lambda _names, _fetch: []) if isinstance(place, Url) else self.disk.open(place)
 
 
 @contextmanager
@@ -38,8 +46,9 @@ def running(function: Callable[..., object], hub: HubOptions | None = None) -> I
     """Run the body of a public function. Its advice names only the options that this function has."""
     parameters = inspect.signature(function).parameters
     log = Log({*parameters, *(WriteOptions.__annotations__ if "options" in parameters else ())})
+    hub = hub or HubOptions()
     try:
-        yield Job(log, disk_catalog(log, hub), hub or HubOptions())
+        yield Job(log, disk_catalog(log, hub), hub)
     except CkptError as error:
         error.fix = worded(fix_of(error), log.options) or "Check the path."
         raise

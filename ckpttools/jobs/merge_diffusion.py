@@ -10,6 +10,7 @@ from ckpttools.adapters.diffusion.read import DiffusionLora, is_diffusion_lora
 from ckpttools.adapters.open import AdapterSource
 from ckpttools.errors import NotFoundError, UnsupportedError, UsageError
 from ckpttools.fixes import UseOption
+from ckpttools.jobs.merged_card import carded
 from ckpttools.jobs.options import output_settings
 from ckpttools.jobs.writing import WriteResult, Writing
 from ckpttools.storage.address import StrPath
@@ -40,7 +41,7 @@ def merge_diffusion_loras(
     if base is None:
         raise NotFoundError("no_base", f"{path} is a diffusion LoRA, which names no base model.", pass_base, path)
     try:
-        model = out.whole_model(base)
+        model = out.whole_model(base, is_base=True)
     except NotFoundError as error:
         if error.code != "no_config":
             raise
@@ -48,4 +49,5 @@ def merge_diffusion_loras(
         raise NotFoundError("no_config", message, (pass_base, AS_FOLDER), error.path) from error
     dtype, is_real = output_settings(out.options).dtype, not out.output.dry_run
     with single_threaded_blas():
-        return out.write(with_diffusion_loras(model, loras, weights, dtype, log, measure_rounding=is_real))
+        merged = with_diffusion_loras(model, loras, weights, dtype, log, measure_rounding=is_real)
+        return out.write(carded(merged, model, None, out))

@@ -23,6 +23,7 @@ from ckpttools.errors import MismatchError, OutputError, UnsupportedError, Usage
 from ckpttools.fixes import UseOption
 from ckpttools.jobs.job import Job, running
 from ckpttools.jobs.merge_diffusion import are_diffusion_loras, merge_diffusion_loras
+from ckpttools.jobs.merged_card import carded
 from ckpttools.jobs.options import (
     WriteOptions,
     excluded_files,
@@ -35,13 +36,14 @@ from ckpttools.jobs.writing import WriteResult, Writing, writing
 from ckpttools.layouts import MODEL_FILES, ReadOptions, adapter_files_to_fetch, entry_file
 from ckpttools.live.loading import settings_known_to_peft
 from ckpttools.live.merge import LiveMerge
-from ckpttools.log import Log
+from ckpttools.models.card import without_own_card
 from ckpttools.models.families.publish import with_published_names
 from ckpttools.models.model import Model
 from ckpttools.models.quantised.qlora import QLoRA
 from ckpttools.models.side_files import ADAPTER_CONFIG, CONFIG
 from ckpttools.runs.open import read_model
 from ckpttools.storage.address import StrPath, path_of
+from ckpttools.storage.stores.hub import hub_address
 from ckpttools.tensors.low_rank import single_threaded_blas
 from ckpttools.wording import counted, listed
 
@@ -76,7 +78,7 @@ def merge_lora(
         adapter: A folder, a Hub id, a sharded training checkpoint, a run folder, or the file of a diffusion LoRA.
             The updates of several are added.
         base: A folder or Hub id. By default the model that the first adapter's config names.
-        output: A folder. By default `merged-NAME` beside a local adapter.
+        output: A folder. By default `merged-NAME` beside the adapter, or here if that is on the Hub.
         weight: One factor for each adapter's updates. By default 1.
         tokenizer: The training's tokenizer, if it is not beside the adapter.
         tag: Which DeepSpeed save to read the adapter from.
@@ -106,10 +108,13 @@ def merge_lora(
         raise UsageError("PEFT is run only with one adapter at weight 1.", fix)
     with running(merge_lora, hub_options(options)) as job, ExitStack() as stack:
         log = job.log
-        sources = [find_adapter(job.open(c.address, adapter_files_to_fetch), log, tag, c.name) for c in choices]
+        sources = [
+            find_adapter(job.open(c.address, partial(adapter_files_to_fetch, adapter_name=c.name)), log, tag, c.name)
+            for c in choices
+        ]
         is_diffusion = are_diffusion_loras(sources)
         default = _default_output(choices, sources, job, by_file=is_diffusion)
-        if not all(job.disk.exists(path_of(choice.address)) for choice in choices):
+        if any(hub_address(choice.address, job.disk) for choice in choices):
             job = replace(job, hub=replace(job.hub, revision=None))  # A revision belongs to one repository.
         target = folder_output(default if output is None else output_path(output))
         out = stack.enter_context(writing(job, target, options))
@@ -138,7 +143,7 @@ def merge_lora(
         unstreamed = opened[0].config.variant_without_stream
         through_peft = bool(use_peft or unstreamed)
         saved = None if base else _saved_base(sources[0], out)
-        stored = saved or _open_base(base or _common_base(opened, log), opened, out)
+        stored = saved or _open_base(base or _common_base(opened, job), opened, out)
         plain = plain_base(stored, opened, loading, log, is_residual=base_is_residual)
         model = plain.model
         if (verify or through_peft) and (model.origin.home is None or model.origin.shards):
@@ -166,6 +171,7 @@ def merge_lora(
                 live.merge(merge.rows, stack)
         with single_threaded_blas():
             merged = with_untouched_codes(merge.model(), stored, plain, log)
+            merged = carded(merged, stored, opened[0], out)
             return out.write(merged, live.compare if is_checked else None)
 
 
@@ -206,9 +212,9 @@ def _default_output(choices: Sequence[_Choice], sources: Sequence[AdapterSource]
         return file.with_suffix("") if is_named else folder.parent.path / folder.name
 
     paths = [
-        local_name(choice.address, source)
-        if job.disk.exists(path_of(choice.address))
-        else Path(os.fspath(choice.address).partition("@")[0].rstrip("/").rpartition("/")[2])
+        Path(on_hub.repo.rpartition("/")[2])
+        if (on_hub := hub_address(choice.address, job.disk))
+        else local_name(choice.address, source)
         for choice, source in zip(choices, sources, strict=True)
     ]
     return paths[0].parent / f"merged-{'+'.join(path.name for path in paths)}"
@@ -220,17 +226,17 @@ def _saved_base(source: AdapterSource, out: Writing) -> Model | None:
     if source.weights.layout.holds_base_of_adapter:
         if (base := base_within(read_model(source.weights, ReadOptions(), log))) is None:
             return None
-        base = out.with_side_files(base)
+        base = out.with_side_files(without_own_card(base, log))
         base = replace(base, side_files=base.side_files.without(ADAPTER_CONFIG))
         return with_published_names(base, base.side_files.json(CONFIG), None, log)
     if source.folder.name != ADAPTER_FOLDER or not entry_file(around.file_names, MODEL_FILES):
         return None
     log.note(f"The base is the model around the adapter, {around.path}.")
-    return out.whole_model(around.path)
+    return out.whole_model(around.path, is_base=True)
 
 
-def _common_base(adapters: Sequence[Adapter], log: Log) -> StrPath:
-    base = named_base(adapters[0])
+def _common_base(adapters: Sequence[Adapter], job: Job) -> StrPath:
+    base, log = named_base(adapters[0], job.hub.revision, job.log), job.log
     first, *rest = (adapter.config.fields.get("base_model_name_or_path") for adapter in adapters)
     for adapter, named in zip(adapters[1:], rest, strict=True):
         if named and named != first:
@@ -243,7 +249,7 @@ def _open_base(base: StrPath, adapters: Sequence[Adapter], out: Writing) -> Mode
     borrowed = out.borrowed_files
     configs = (adapter.model.side_files.json(CONFIG) for adapter in adapters)
     is_adapters = borrowed is not None and CONFIG in borrowed and borrowed.json(CONFIG) in configs
-    model = out.whole_model(base, may_override_config=is_adapters)
+    model = out.whole_model(base, may_override_config=is_adapters, is_base=True)
     if model.parts and not model.tensors:
         message = f"{model.path} is made of {listed(model.parts)}, and a PEFT adapter belongs to one model."
         raise MismatchError("wrong_base", message, UseOption("Pass that one's folder as {}.", "base"), model.path)

@@ -15,6 +15,7 @@ from ckpttools.jobs.job import Job
 from ckpttools.jobs.options import WriteOptions, excluded_files, output_settings
 from ckpttools.layouts import ReadOptions
 from ckpttools.models.borrowed import borrowing_from, config_files, tokenizer_files
+from ckpttools.models.card import without_own_card
 from ckpttools.models.config import main_dtype
 from ckpttools.models.gather import loaded_files, side_files_to_fetch, with_side_files
 from ckpttools.models.model import Model
@@ -82,8 +83,8 @@ class Writing:
         job = replace(self.job, hub=replace(self.job.hub, revision=None))  # A revision belongs to one repository.
         return tokenizer_files(job.open(source, side_files_to_fetch, bare_ids=True))
 
-    def whole_model(self, source: StrPath, *, may_override_config: bool = False) -> Model:
-        """Open a model that is to have its config changed, with its side files."""
+    def whole_model(self, source: StrPath, *, may_override_config: bool = False, is_base: bool = False) -> Model:
+        """Open a model that is to have its config changed, with its side files. A merge's base leaves its card."""
         place = self.job.open(source, bare_ids=True)
         model = open_model(place, ReadOptions(), self.job.log)
         if model.is_adapter:
@@ -93,6 +94,7 @@ class Writing:
             raise MismatchError("not_a_model", f"{model.path} is an adapter, not a whole model.", fix, model.path)
         folder = model.origin.home or folder_of(place)
         model = model if model.origin.home else replace(model, side_files=loaded_files(folder))
+        model = without_own_card(model, self.job.log) if is_base else model
         model = published(self.with_side_files(model, may_override_config=may_override_config), self.job.log)
         if CONFIG not in model.side_files and model.tensors:
             fix_config = UseOption("Pass {} a folder or Hub id that has the model's config.", "config_from")

@@ -18,6 +18,7 @@ from ckpttools.models.model import Model
 from ckpttools.models.trainers.native import QkvOrder, RotaryOrder
 from ckpttools.storage.catalog import Folder, Place
 from ckpttools.storage.source import SourceFile
+from ckpttools.storage.stores.hub import advised_output
 from ckpttools.tensors.dtypes import FLOAT32, DType
 from ckpttools.tensors.lazy import Tensors
 
@@ -190,6 +191,6 @@ class Layout(ABC):
 def advise_repair(sentence: str, target: Place) -> RunCommand:
     """Return the advice to repair `target`, into a name that is free and that Trainer's rotation passes over."""
     named = target.named_path if isinstance(target, Folder) else target.path
-    candidates = (named.with_name(f"repaired{f'-{n}' if n > 1 else ''}-{named.name}") for n in itertools.count(1))
+    candidates = (advised_output(named, f"repaired-{n}" if n > 1 else "repaired") for n in itertools.count(1))
     output = next(path for path in candidates if not target.catalog.exists(path))
     return RunCommand(sentence, "repair", (target.path, "--output", output))

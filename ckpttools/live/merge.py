@@ -24,6 +24,7 @@ from ckpttools.models.quantised.signs import remove_settings, stated_settings
 from ckpttools.models.side_files import CONFIG
 from ckpttools.output.commit import Destination
 from ckpttools.runs.open import open_model
+from ckpttools.storage.address import Url
 from ckpttools.storage.catalog import Folder
 from ckpttools.storage.text import read_json_object
 from ckpttools.tensors.dtypes import FLOAT32, DType
@@ -46,7 +47,9 @@ class LiveMerge:
 
     def read_base_as(self, stored: Model, plain: Dequantised) -> None:
         """Run on ckpt's dequantised weights. Of the schemes, transformers undoes only bitsandbytes everywhere."""
-        if plain.scheme is BITSANDBYTES and (settings := stated_settings(stored.side_files.json(CONFIG))):
+        if isinstance(stored.path, Url):  # transformers reads only local files, so it is handed the tensors.
+            self._base_tensors = plain.model.tensors
+        elif plain.scheme is BITSANDBYTES and (settings := stated_settings(stored.side_files.json(CONFIG))):
             self.base_config["quantization_config"] = settings
         elif plain.weights:
             self._base_tensors = plain.model.tensors
@@ -76,7 +79,8 @@ class LiveMerge:
     def merge(self, rows: Rows | None, stack: ExitStack) -> None:
         self.output.require_space(2 * self._elements * self.dtype.itemsize)
         # The temporary folder's disk is often too small for a model.
-        near = next(folder for folder in self.output.path.resolve().parents if folder.is_dir())
+        output = self.output.path
+        near = None if isinstance(output, Url) else next(above for above in output.resolve().parents if above.is_dir())
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".ckpt-peft-", dir=near)))
         fix = f"{_OTHER_RELEASES}. If PEFT cannot merge its kind, keep it as an adapter."
         with running_libraries("PEFT's merge", self.draft.adapter.model.path, fix):
@@ -89,9 +93,11 @@ class LiveMerge:
         """Compare the new files' logits with the live adapter's, and return the figures. Raises if they differ."""
         output, log = self.output.path, self.draft.log
         with tempfile.TemporaryDirectory() as view:
-            # A config that the output has already is not staged.
-            for name, path in ({CONFIG: output / CONFIG} | {name: staged.path / name for name in staged.names}).items():
-                Path(view, name).symlink_to(path.resolve())
+            for name in staged.names:
+                Path(view, name).symlink_to((staged.path / name).resolve())
+            if CONFIG not in staged:  # The output has it already.
+                kept = self.output.catalog.file(output / CONFIG)
+                Path(view, CONFIG).write_bytes(kept.head(kept.size))
             config = read_json_object(staged.catalog.file(Path(view, CONFIG)))
             tensors = None
             if self._base_tensors is not None:  # The output may have kept the base's codes.

@@ -6,6 +6,7 @@ import pytest
 
 from tests.stores import servers
 from tests.stores.buckets import AzureBucket, GoogleStandIn, S3Bucket
+from tests.stores.hub_server import hub  # noqa: F401
 from tests.stores.proxy import Proxy
 
 CLOUDS = {"s3": (servers.minio, S3Bucket), "gs": (servers.minio, GoogleStandIn), "az": (servers.azurite, AzureBucket)}

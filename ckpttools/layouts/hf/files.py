@@ -11,7 +11,7 @@ from functools import cache
 from ckpttools.errors import DamagedError, NotFoundError, damaged
 from ckpttools.models.gather import side_files_to_fetch
 from ckpttools.models.parts import PIPELINE_INDEX, listed_parts
-from ckpttools.models.side_files import CONFIG
+from ckpttools.models.side_files import ADAPTER_CONFIG, CONFIG
 from ckpttools.storage.source import SourceFile
 from ckpttools.storage.stores.request import Fetch
 from ckpttools.storage.text import read_json_object
@@ -117,7 +117,12 @@ def _part_files(prefix: str, names: Sequence[str], fetch: Fetch) -> list[str]:
     return [prefix + name for name in inner if name == entry or name in shards]
 
 
-def adapter_files_to_fetch(names: Sequence[str], fetch: Fetch) -> list[str]:
+def adapter_files_to_fetch(names: Sequence[str], fetch: Fetch, adapter_name: str | None = None) -> list[str]:
+    """Choose a repository's adapter. PEFT saves any but the default one in a folder of its name."""
+    if adapter_name is not None and (prefix := f"{adapter_name}/") + ADAPTER_CONFIG in names:
+        inner = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+        own = [prefix + name for name in adapter_files_to_fetch(inner, lambda name: fetch(prefix + name))]
+        return own and list(dict.fromkeys([*own, *side_files_to_fetch(names, fetch)]))
     return _with_companions(entry_file(names, ADAPTER_FILES) or foreign_adapter_file(names), names, fetch)
 
 
