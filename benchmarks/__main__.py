@@ -16,6 +16,7 @@ NAMES = (
     "merge_experts",
     "load_and_doctor",
     "large_runs",
+    "buckets",
     "trainers",
     "many_ranks",
     "resume_overhead",

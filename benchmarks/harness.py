@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,6 +31,9 @@ class Contender:
     output: Path | None
     environment: Mapping[str, str] = field(default_factory=dict)
     most_rounds: int | None = None
+
+
+Hook = Callable[[Contender], None]
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,14 @@ def remove(path: Path | None) -> None:
         path.unlink(missing_ok=True)
 
 
-def compare(contenders: Sequence[Contender], rounds: int, *, warm: bool) -> dict[str, Measurement]:
+def compare(
+    contenders: Sequence[Contender],
+    rounds: int,
+    *,
+    warm: bool,
+    before: Hook = lambda _: None,
+    after: Hook = lambda _: None,
+) -> dict[str, Measurement]:
     """The contenders take turns in each round. The last round's outputs are left for checking."""
     # As pip does when it installs a wheel, and has done for the peers.
     compileall.compile_dir(Path(__file__).parents[1] / "ckpttools", quiet=1)
@@ -85,7 +95,9 @@ def compare(contenders: Sequence[Contender], rounds: int, *, warm: bool) -> dict
     for number in range(rounds):
         for contender in contenders:
             if number < (contender.most_rounds or rounds):
+                before(contender)
                 runs[contender.name].append(_run_once(contender, warm))
+                after(contender)
     results = {}
     for name, samples in runs.items():
         seconds, peaks, processor, files = zip(*samples, strict=True)

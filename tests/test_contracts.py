@@ -4,7 +4,6 @@ import errno
 import os
 import re
 import shutil
-from pathlib import Path
 
 import accelerate
 import peft
@@ -22,8 +21,11 @@ from ckpttools.models.parts import flattened
 from ckpttools.output.commit import Commit, claimed
 from ckpttools.runs.frameworks import FRAMEWORKS
 from ckpttools.runs.open import choose_weights
+from ckpttools.storage.address import path_of
+from ckpttools.storage.records import ReadLedger
 from ckpttools.storage.stores import STORES, disk_catalog, open_place
 from ckpttools.storage.stores.request import HubOptions, Request
+from ckpttools.tensors.stream import peek
 from tests.accounting import train_with_trainer
 from tests.lora.runs import build
 from tests.other_tools.pipelines import stable_diffusion, weights_of
@@ -39,23 +41,35 @@ def fill(folder):
         (folder / name).write_bytes(data)
 
 
-def in_local_store(root):
+def in_local_store(root, request):
     fill(root / "files")
-    return str(root / "files")
+    return str(root / "files"), lambda name, data: (root / "files" / name).write_bytes(data), root / "outputs" / "new"
 
 
-def in_hub_cache(root):
-    fill(root / "models--someone--files" / "snapshots" / ("a" * 40))
+def in_hub_cache(root, request):
+    fill(snapshot := root / "models--someone--files" / "snapshots" / ("a" * 40))
     (root / "models--someone--files" / "refs").mkdir()
     (root / "models--someone--files" / "refs" / "main").write_text("a" * 40)
-    return "someone/files"
+    return "someone/files", lambda name, data: (snapshot / name).write_bytes(data), root / "outputs" / "new"
+
+
+def in_bucket(root, request):
+    fill(root / "files")
+    s3 = request.getfixturevalue("s3")
+    output = path_of(f"{s3.url}/outputs/new")
+    return s3.upload(root / "files", "files"), lambda name, data: s3.put(f"files/{name}", data), output
 
 
 @pytest.fixture(params=STORES)
-def stored(request, tmp_path):
-    source = {"local": in_local_store, "hub": in_hub_cache}[request.param](tmp_path)
+def filled(request, tmp_path):
+    """The address of a folder that holds FILES, a way to replace one of them, and a free place for an output."""
+    return {"local": in_local_store, "hub": in_hub_cache, "bucket": in_bucket}[request.param](tmp_path, request)
+
+
+@pytest.fixture
+def stored(filled, tmp_path):
     everything = Request(lambda names, _: names, HubOptions(cache_dir=tmp_path))
-    return open_place(source, everything, disk_catalog(Log()))
+    return open_place(filled[0], everything, disk_catalog(Log()))
 
 
 def test_a_store_lists_in_natural_order_and_reads_any_range(stored):
@@ -84,22 +98,22 @@ def test_a_store_tells_an_absent_file_from_a_folder_and_from_a_short_one(stored)
         assert error.value.code == code
 
 
-def test_a_store_notices_a_file_that_changes_under_a_reader(stored):
+def test_a_store_notices_a_file_that_changes_under_a_reader(stored, filled):
     file = stored.file("step10.txt")
-    Path(file.path).write_bytes(b"eleven")
+    filled[1]("step10.txt", b"eleven")
 
     with pytest.raises(CkptError, match="changed while"):
         file.read(0, 3)
 
 
-def test_a_store_commits_whole_or_not_at_all_and_admits_one_writer(stored, tmp_path):
-    catalog, output = stored.catalog, tmp_path / "outputs" / "new"
+def test_a_store_commits_whole_or_not_at_all_and_admits_one_writer(stored, filled):
+    catalog, output = stored.catalog, filled[2]
     commit = Commit({name: plan_bytes(data) for name, data in FILES.items()})
 
     first, second = (claimed(output, catalog, dry_run=False) for _ in range(2))
     with first, pytest.raises(OutputError, match="Another ckpt"), second:
         pytest.fail("a second writer was admitted")
-    assert not catalog.exists(output.parent)
+    assert not catalog.fresh().exists(output.parent)
     with claimed(output, catalog, dry_run=False) as destination:
         destination.commit(commit)
 
@@ -207,6 +221,31 @@ def test_a_layout_reads_what_was_saved(laid_out):
     _, path, truth = laid_out
 
     assert_same_tensors(ckpttools.load(path), truth)
+
+
+def test_a_layout_reads_from_a_bucket_and_announces_what_it_will_read(laid_out, s3, monkeypatch):
+    _, path, truth = laid_out
+    url = s3.upload(path, "saved")
+    assert_same_tensors(ckpttools.load(url), truth)
+    assert ckpttools.doctor(url).healthy
+
+    read, original = [], ReadLedger.read_into
+
+    def noting(ledger, record, start, out):
+        original(ledger, record, start, out)
+        read.extend(record.spans(start, len(out)))
+
+    monkeypatch.setattr(ReadLedger, "read_into", noting)
+    for tensor in flattened(choose_weights(opened(path), Log()).read(ReadOptions(), Log())).tensors.values():
+        run = tensor.numel // 3, tensor.numel // 2
+        announced = bytes_of(tensor.spans(*run)) if run[1] else set()
+        read.clear()
+        peek(tensor, *run, ReadLedger())
+        assert bytes_of(read) <= announced
+
+
+def bytes_of(spans):
+    return {(file.path, file.start + at) for file, start, count in spans for at in range(start, start + count)}
 
 
 def test_a_layout_passes_a_sound_copy_and_repairs_it_to_the_same(laid_out, tmp_path):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from ckpttools.fixes import RunCommand, commands_in, steps_of
 from ckpttools.formats.scan import Advance
 from ckpttools.health.folder_findings import FolderState, examine_folder, examine_lone_file
 from ckpttools.health.loss_scale import ScaleHistory
-from ckpttools.health.report import TRAINING_FAULTS, CheckpointReport, RunReport, finding_from
+from ckpttools.health.report import TRAINING_FAULTS, CheckpointReport, RunReport, errors_in, finding_from
 from ckpttools.health.save_findings import Verdict, judge_save, read_history
 from ckpttools.health.subject import Subject, loose_subject, save_subject
 from ckpttools.layouts import weights_in_file
@@ -68,10 +68,30 @@ def examine_run(place: Place, log: Log, *, quick: bool = False, progress: Progre
     return RunReport(
         place.path,
         reports,
-        next((report for report in reversed(reports) if report.status == "good"), None),
+        _last_good(reports),
         [finding_from(entry, log) for entry in findings],
         [(step, loss if math.isfinite(loss) else None) for step, loss in history.losses],
     )
+
+
+def with_whole_examination(quick: RunReport, save: CheckpointReport, whole: RunReport) -> RunReport:
+    """Add to a quick report on a run the errors that examining all the data of one of its saves has found."""
+    found = errors_in([*whole.findings, *(finding for report in whole.checkpoints for finding in report.findings)])
+    known = {finding.code for finding in errors_in(save.findings)}
+    if not (new := [finding for finding in found if finding.code not in known]):
+        return quick
+    reason = _reason(finding.code for finding in errors_in([*save.findings, *new]))
+    bad = replace(save, status="bad", reason=reason, findings=[*save.findings, *new], resumable=False)
+    reports = [bad if report.path == save.path else report for report in quick.checkpoints]
+    return replace(quick, checkpoints=reports, last_good=_last_good(reports))
+
+
+def _last_good(reports: Sequence[CheckpointReport]) -> CheckpointReport | None:
+    return next((report for report in reversed(reports) if report.status == "good"), None)
+
+
+def _reason(codes: Iterable[str]) -> str:
+    return ", ".join(_REASONS.get(code, code.replace("_", " ")) for code in dict.fromkeys(codes))
 
 
 def _nothing_in(loose: Subject) -> NotFoundError:
@@ -129,12 +149,11 @@ def _report(verdict: Verdict, verdicts: list[Verdict], run: Path, log: Log) -> C
     save = verdict.save
     earlier = [v for v in verdicts if v.save.step < save.step and v.is_resumable and v.save.framework.resume]
     findings = [_with_way_back(e, verdict, earlier[-1].save, run) if earlier else e for e in verdict.findings]
-    codes = dict.fromkeys(entry.code for entry in findings if entry.level == "error" or verdict.is_good)
     return CheckpointReport(
         step=save.step,
         path=save.path,
         status="good" if verdict.is_good else "bad",
-        reason=", ".join(_REASONS.get(code, code.replace("_", " ")) for code in codes),
+        reason=_reason(entry.code for entry in findings if entry.level == "error" or verdict.is_good),
         findings=[finding_from(entry, log) for entry in findings],
         framework=save.framework.name,
         tag_folder=save.tag_folder,

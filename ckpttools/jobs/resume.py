@@ -17,10 +17,11 @@ from ckpttools.resuming import choose, escalate, run_folder
 from ckpttools.resuming.attempts import Attempts, Supervision
 from ckpttools.resuming.changes import Changes
 from ckpttools.resuming.command import check_words, require_runnable, require_single_supervisor, stated_rank_count
+from ckpttools.resuming.download import Download, with_local_run
 from ckpttools.resuming.plan import Plan, make_plan
 from ckpttools.resuming.record import FoundRecord, Record, record_for
 from ckpttools.resuming.result import TrainingResult
-from ckpttools.storage.address import StrPath, path_of
+from ckpttools.storage.address import StrPath, Url, path_of
 
 
 def resume(
@@ -53,7 +54,8 @@ def resume(
     is for one that could not be resumed as asked.
 
     Args:
-        run: The run folder, or one of its checkpoints. By default the run that was last started here.
+        run: The run folder, or one of its checkpoints, on a disk or in a bucket. By default the run that was last
+            started here.
         command: The command that started the training. By default the recorded one.
         lr_scale: The factor on the script's own learning rate.
         precision: What to compute in. `script` drops the precision that an earlier resume set.
@@ -103,20 +105,35 @@ def resume(
     if found and not found.trusted and inherited != Changes():
         attempts.warn(f"{found.path} was not written by you on this machine, and has changes to inherit: {inherited}.")
 
-    report = attempts.examine(source, progress)
-    if report:
-        show_diagnosis(report)
-    if step is not None or named:
-        choice = choose.as_asked(source, report, step, named)
-        if choice.checkpoint.status != "good":
-            attempts.warn(f"{choice.checkpoint.path} is not a good checkpoint: {choice.checkpoint.reason}.")
-    else:
-        ancestors = found.record.earlier_runs if found and found.trusted else ()
-        if not (last_good := attempts.last_good([source, *ancestors], changes)):
+    def chosen(report: RunReport | None) -> choose.Choice:
+        if step is not None or named:
+            return choose.as_asked(source, report, step, named)
+        ancestors = found.record.earlier_runs if found and found.trusted and not isinstance(source, Url) else ()
+        last_good = choose.last_good(source, report, stays_in_fp16=changes.precision is None)
+        if not (last_good := last_good or attempts.last_good([*ancestors], changes)):
             raise choose.no_good_checkpoint(source, report)
         if unreadable := choose.unreadable_after(last_good, report):
             raise unreadable
-        choice = last_good
+        return last_good
+
+    target = _new_run_folder(source, output)
+    if isinstance(source, Url):
+        earlier_runs = _local_forms(earlier_runs, target)
+    run_folder.require_usable(target, earlier_runs, choose.saved_in_any(earlier_runs))
+    report = (
+        choose.examine(source, attempts.log, quick=True)
+        if isinstance(source, Url)
+        else attempts.examine(source, progress)
+    )
+    if report:
+        show_diagnosis(report)
+    choice = chosen(report)
+    if isinstance(source, Url) and report and (words or found):
+        download = Download(source, target.parent, attempts.log, say, progress)
+        choice, report = download.chosen(report, chosen, quick=quick, dry_run=dry_run)
+        earlier_runs, words = (choice.run, *earlier_runs), with_local_run(words, source, choice.run)
+    if choice.checkpoint.status != "good":
+        attempts.warn(f"{choice.checkpoint.path} is not a good checkpoint: {choice.checkpoint.reason}.")
     if fp32_steps:
         changes = replace(changes, precision_until_step=choice.checkpoint.step + fp32_steps)
     if auto and changes == inherited and report and escalate.died_of_numerics(report):
@@ -130,8 +147,6 @@ def resume(
     else:
         raise _no_command(source, choice, changes, auto=auto)
     record = replace(record, world_size=trained_on or (found.record.world_size if found else None))
-    target = run_folder.default_output(source) if output is None else run_folder.absolute(path_of(output))
-    run_folder.require_usable(target, earlier_runs, choose.saved_in_any(earlier_runs))
     plan = make_plan(record, target, choice, stated_rank_count(record.command), auto=auto)
     _warn_of_limits(plan, attempts)
     if dry_run:
@@ -170,6 +185,20 @@ def _earlier_runs(source: Path, found: FoundRecord | None) -> tuple[Path, ...]:
     """Return the runs that led here, newest first. One that was moved keeps its first name in its command."""
     recorded = (found.record.run, *found.record.earlier_runs) if found else ()
     return tuple(dict.fromkeys(filter(None, (source, *recorded))))
+
+
+def _new_run_folder(source: Path, output: StrPath | None) -> Path:
+    if output is None:
+        return run_folder.default_output(Path.cwd() / source.name if isinstance(source, Url) else source)
+    if isinstance(target := path_of(output), Url):
+        raise UsageError(f"A training cannot save into {target}.", "Pass `--output` a folder on a disk.")
+    return run_folder.absolute(target)
+
+
+def _local_forms(runs: tuple[Path, ...], target: Path) -> tuple[Path, ...]:
+    """Replace a run in a bucket with the folder of its name, which is where a command most likely has it."""
+    local = (Path.cwd() / run.name if isinstance(run, Url) else run for run in runs)
+    return tuple(run for run in dict.fromkeys(local) if run != target)
 
 
 def _no_command(run: Path, choice: choose.Choice, changes: Changes, *, auto: bool) -> NotFoundError:

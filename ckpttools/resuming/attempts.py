@@ -59,18 +59,18 @@ class Attempts:
     def __init__(self, how: Supervision) -> None:
         self._how = how
         self._done: list[Attempt] = []
-        self._log = Log(listener=lambda entry: how.alert(f"Warning: {self._log.text_of(entry)}"))
+        self.log = Log(listener=lambda entry: how.alert(f"Warning: {self.log.text_of(entry)}"))
         self._watch = Watch()
         self._reports: dict[Path, RunReport | None] = {}
         self._too_late: set[Path] = set()
         self._ranks_were_reported = False
 
     def warn(self, message: str) -> None:
-        self._log.warn(message)
+        self.log.warn(message)
 
     def examine(self, run: Path, progress: Progress | None = None) -> RunReport | None:
         if run not in self._reports:
-            self._reports[run] = choose.examine(run, self._log, quick=self._how.quick, progress=progress)
+            self._reports[run] = choose.examine(run, self.log, quick=self._how.quick, progress=progress)
         return self._reports[run]
 
     def last_good(self, runs: list[Path], changes: Changes) -> Choice | None:
@@ -84,7 +84,7 @@ class Attempts:
         save = plan.choice.checkpoint
         planned = Attempt(plan.command(), save.step, save.path, plan.choice.reason, plan.changes, "planned", "planned")
         return TrainingResult(
-            "planned", 0, plan.output, plan.record.cwd, (planned,), None, tuple(self._log.warnings), True
+            "planned", 0, plan.output, plan.record.cwd, (planned,), None, tuple(self.log.warnings), True
         )
 
     def start(self, record: Record) -> TrainingResult:
@@ -123,7 +123,7 @@ class Attempts:
             support = choose.support_for(plan.choice.checkpoint)
             if ending.outcome == "handed_over":
                 choice = choose.as_asked(
-                    plan.output, choose.examine(plan.output, self._log, quick=True), None, seen.hand_over
+                    plan.output, choose.examine(plan.output, self.log, quick=True), None, seen.hand_over
                 )
                 changes = replace(plan.changes, precision=None, precision_until_step=None)
                 plan = self._replan(plan, changes, replace(choice, reason=f"{plan.changes.precision} ends here"))
@@ -143,10 +143,7 @@ class Attempts:
             self._too_late = {_moved(path, plan.output, aside) for path in self._too_late}
             runs.insert(0, aside)
             if choice.run == plan.output:
-                save = choice.checkpoint
-                tag_folder = save.tag_folder and _moved(save.tag_folder, plan.output, aside)
-                save = replace(save, path=_moved(save.path, plan.output, aside), tag_folder=tag_folder)
-                choice = Choice(aside, save, choice.reason)
+                choice = choice.moved(aside)
             plan = self._replan(plan, changes, choice)
 
     def _replan(self, plan: Plan, changes: Changes, choice: Choice, world_size: int | None = None) -> Plan:
@@ -312,7 +309,7 @@ class Attempts:
             record.cwd,
             tuple(self._done),
             advice,
-            tuple(self._log.warnings),
+            tuple(self.log.warnings),
         )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckpttools.errors import NotFoundError, StorageError, UnsupportedError
@@ -29,6 +29,14 @@ class Choice:
     run: Path
     checkpoint: CheckpointReport
     reason: str
+
+    def moved(self, run: Path) -> Choice:
+        """Return the same choice in a folder that its run was moved or copied to."""
+        save = self.checkpoint
+        tag_folder = save.tag_folder and run / save.tag_folder.relative_to(self.run)
+        return Choice(
+            run, replace(save, path=run / save.path.relative_to(self.run), tag_folder=tag_folder), self.reason
+        )
 
 
 def folder_now(path: Path, log: Log | None = None) -> Folder:

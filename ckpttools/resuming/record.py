@@ -22,6 +22,7 @@ from ckpttools.errors import DamagedError, StorageError, UnsupportedError
 from ckpttools.log import Log
 from ckpttools.models.file_roles import is_open_to_us
 from ckpttools.resuming.changes import Changes
+from ckpttools.storage.address import Url
 from ckpttools.storage.retry import is_denied
 from ckpttools.storage.stores import disk_catalog
 from ckpttools.storage.text import json_bytes, read_json_object
@@ -73,7 +74,7 @@ def read_record(path: Path) -> FoundRecord | None:
             raise
         status = None
     # Another user's record is theirs alone.
-    if status is None or not status.is_file or not os.access(path, os.R_OK):
+    if status is None or not status.is_file or not (isinstance(path, Url) or os.access(path, os.R_OK)):
         return None
     fields = read_json_object(disk.file(path))
     version = fields.get("version")
@@ -93,6 +94,8 @@ def record_for(run: Path) -> FoundRecord | None:
     """Return the run's own record, or else that of a launch from here or of a resume beside it."""
     if own := read_record(run / IN_RUN):
         return own
+    if isinstance(run, Url):
+        return None
     around = disk_catalog(Log()).folder(run.parent)
     later = (folder for folder in around.subfolders if "-resume-" in folder.name) if is_open_to_us(around) else ()
     beside = [folder.path / IN_RUN for folder in later if is_open_to_us(folder) and folder.holds(folder.path / IN_RUN)]

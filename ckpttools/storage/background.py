@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -15,6 +16,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _MOST_REQUESTS = 48
+_MAPPED_BYTES = 1 << 17
 
 
 class Background:
@@ -63,6 +65,11 @@ def for_each(items: Iterable[Item], call: Callable[[Item], Result]) -> list[Resu
         for future in futures:
             future.cancel()
     return [future.result() for future in futures]
+
+
+def transfer_buffer(nbytes: int) -> mmap.mmap | bytearray:
+    """Return memory that goes back to the system once it is dropped. malloc would keep it, for each thread apart."""
+    return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE) if nbytes >= _MAPPED_BYTES else bytearray(nbytes)
 
 
 def interruptible(call: Callable[[], Result]) -> Result:

@@ -107,7 +107,10 @@ class ReadAhead(Generic[Task]):
                 break
         else:
             self._is_exhausted = True
-        batch.pieces = {file: [Piece(*joined) for joined in join_ranges(own)] for file, own in ranges.items()}
+        batch.pieces = {
+            file: [Piece(*joined) for joined in join_ranges(own) if not file.is_at_hand(*joined)]
+            for file, own in ranges.items()
+        }
         batch.nbytes = sum(piece.end - piece.start for pieces in batch.pieces.values() for piece in pieces)
         with self._changed:
             if self._is_closed or not batch.unfinished:

@@ -11,8 +11,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
+from ckpttools.storage.background import transfer_buffer
 from ckpttools.storage.source import SourceFile
 from ckpttools.storage.store import Reader, Status
 
@@ -49,7 +48,7 @@ class Piece:
         if self._arrived.is_set():
             return
         try:
-            data = np.empty(self.end - self.start, np.uint8).data
+            data = memoryview(transfer_buffer(self.end - self.start))
             file.fetch(self.start, data)
             self._data = data
         except Exception as error:
@@ -77,6 +76,7 @@ class RemoteFile(SourceFile):
         self.pieces: dict[object, list[Piece]] = {}
         """Those of each batch that is being fetched ahead, in order of position."""
         self._next_block = self._run = 0
+        self._fetching: dict[int, threading.Lock] = {}
         _open_files.add(self)
 
     def read_into(self, offset: int, out: memoryview) -> None:
@@ -94,6 +94,11 @@ class RemoteFile(SourceFile):
             out[: len(part)] = part
             offset, out = offset + len(part), out[len(part) :]
 
+    def is_at_hand(self, start: int, end: int) -> bool:
+        """Return True if short reads have fetched that range already."""
+        numbers = range(start // _BLOCK_BYTES, -(-end // _BLOCK_BYTES))
+        return end - start <= _BLOCK_BYTES and all((self, number) in self.catalog.blocks for number in numbers)
+
     def fetch(self, offset: int, out: memoryview) -> None:
         self._fill(offset, out)
 
@@ -110,9 +115,16 @@ class RemoteFile(SourceFile):
         return min(found, key=attrgetter("start"), default=None)
 
     def _block(self, number: int) -> memoryview:
-        blocks, count = self.catalog.blocks, -(-self.size // _BLOCK_BYTES)
-        if (block := blocks.get((self, number))) is not None:
+        if (block := self.catalog.blocks.get((self, number))) is not None:
             return block
+        # Threads that want one block share its request.
+        with self._fetching.setdefault(
+            number if self.size > _SHORT_FILE_BLOCKS * _BLOCK_BYTES else 0, threading.Lock()
+        ):
+            return self.catalog.blocks.get((self, number)) or self._fetch_blocks(number)
+
+    def _fetch_blocks(self, number: int) -> memoryview:
+        count = -(-self.size // _BLOCK_BYTES)
         self._run = min(_LONGEST_RUN_BLOCKS, 2 * self._run or 1) if number == self._next_block else 1
         first, last = (0, count) if count <= _SHORT_FILE_BLOCKS else (number, min(count, number + self._run))
         if last == count == first + 1 and first:  # The last block may be too short for a zip file's directory.

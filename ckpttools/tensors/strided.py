@@ -91,7 +91,7 @@ class Strided(LazyTensor):
             yield from self.base.spans(self.offset + start, count)
         elif self.is_transposed:  # The first reader gathers a whole slab.
             if (
-                not start
+                (not start or self.nbytes <= _PIECE_BYTES)
                 and self.nbytes <= _SLAB_BYTES
                 and (extent := span(self.shape, self.strides)) <= 2 * self.numel
             ):

@@ -2,6 +2,7 @@ import json
 import shutil
 
 import pytest
+import torch
 
 from tests.resume.launching import (
     HALF,
@@ -17,7 +18,7 @@ from tests.resume.launching import (
     steps,
     wide,
 )
-from tests.support import fingerprint
+from tests.support import fingerprint, flip_bit, offset_of
 
 SCRIPT = python("trainer", "--dropout", 0.05)
 
@@ -132,3 +133,23 @@ def test_zero_run_replays_bit_for_bit_and_moves_to_bf16(tmp_path):
     assert_carries_on(
         old.resume(tmp_path / "bf16", ["--step", 10, "--bf16"], script), old, 10, rate=1, dtype="bfloat16"
     )
+
+
+def test_a_run_in_a_bucket_is_judged_there_and_only_the_chosen_checkpoint_is_downloaded(old, tmp_path, s3, proxy):
+    for step in (10, 20, 30):
+        s3.upload(old.path / f"checkpoint-{step}", f"runs/old/checkpoint-{step}")
+    damaged = shutil.copy(old.path / "checkpoint-30/optimizer.pt", tmp_path / "damaged.pt")
+    flip_bit(damaged, offset_of(damaged, torch.load(damaged)["state"][0]["exp_avg"]))
+    s3.upload(damaged, "runs/old/checkpoint-30/optimizer.pt")
+    (here := tmp_path / "here").mkdir()
+    command = ("--", *SCRIPT, "--output_dir", "old")
+
+    _, planned = launch("resume", f"{s3.url}/runs/old", "--json", "--dry-run", *command, cwd=here)
+    assert (planned["attempts"][0]["step"], list(here.iterdir())) == (20, [])
+    status, result = launch("resume", f"{s3.url}/runs/old", "--json", *command, cwd=here)
+
+    assert (status, result["output"]) == (0, str(here / "old-resume-1"))
+    assert_replays(steps(here / "old-resume-1"), old, 21, 80)
+    (copy,) = here.glob("old-downloaded-*/*")
+    assert (copy.name, fingerprint(copy)) == ("checkpoint-20", fingerprint(old.path / "checkpoint-20"))
+    assert {request.method for request in proxy.requests} <= {"GET", "HEAD"}

@@ -35,7 +35,7 @@ class Bucket:
 
     def download(self, key, local_path):
         """Copy an object, or all that lie under `key`, and return `local_path`."""
-        found = [name for name in self.keys() if Path(name).is_relative_to(key)]
+        found = [name for name in self.names() if Path(name).is_relative_to(key)]
         assert found, f"{self.url} has no {key}"
         for name in found:
             file = Path(local_path, Path(name).relative_to(key))
@@ -65,7 +65,7 @@ class S3Bucket(Bucket):
         keys = {"AWS_ACCESS_KEY_ID": ACCESS_KEY, "AWS_SECRET_ACCESS_KEY": SECRET_KEY}
         return confined_environment(endpoint) | keys
 
-    def keys(self):
+    def names(self):
         pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name)
         return sorted(entry["Key"] for page in pages for entry in page.get("Contents", ()))
 
@@ -162,7 +162,7 @@ class AzureBucket(Bucket):
         with opener.open(urllib.request.Request(url, data, dict(headers), method=method)) as answer:
             return answer.read()
 
-    def keys(self):
+    def names(self):
         names, marker = [], ""
         while True:
             page = ElementTree.fromstring(self.request("GET", restype="container", comp="list", marker=marker))

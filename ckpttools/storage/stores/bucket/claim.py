@@ -6,6 +6,7 @@ is stale once it has been watched for its lease without a change, or at once if 
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import json
 import os
@@ -50,6 +51,9 @@ class Claim:
         self.url = url
         self.terms = Terms(secrets.token_hex(16), _machine(), os.getpid())
         self._objects = objects
+        # Renewals come again anyway, and a job that is ending must not wait minutes for a bucket that is gone.
+        self._hurried = Objects(is_patient=False)
+        self._has_conditions = True
         self._destination = destination
         self._lock = threading.Lock()
         self._ended = threading.Event()
@@ -59,45 +63,51 @@ class Claim:
         stale, condition = read_claim(self._objects, self.url)
         if stale is not None:
             self._require_dead(stale)
-        if not self._write(self.terms, stale, condition):
+        if not self._write(self._objects, self.terms, stale, condition):
             raise self._busy()
         threading.Thread(target=self._keep_alive, daemon=True).start()
         return stale
 
     def amend(self, **changes: Any) -> None:
         """Renew the claim with other terms. Raises if it is no longer ours."""
-        with self._lock:
-            if self._ended.is_set():
-                return
-            now, condition = read_claim(self._objects, self.url)
-            terms = replace(self.terms, renewal=self.terms.renewal + 1, **changes)
-            if now is None or now.writer != terms.writer or not self._write(terms, now, condition):
-                raise lost_claim(self._destination)
-            self.terms = terms
+        self._renew(self._objects, changes)
 
     def release(self, *, delete: bool) -> None:
         """Stop renewing. A claim that stays tells the next writer what to clear away."""
         self._ended.set()
         with self._lock:
-            now, condition = read_claim(self._objects, self.url)
+            now, condition = read_claim(self._hurried, self.url)
             if now is None or now.writer != self.terms.writer:
                 return
             if delete:
-                self._objects.delete(self.url)
+                self._hurried.delete(self.url)
             else:
-                self._write(replace(now, machine="", lease_seconds=0), now, condition)
+                self._write(self._hurried, replace(now, machine="", lease_seconds=0), now, condition)
 
-    def _write(self, terms: Terms, old: Terms | None, condition: object) -> bool:
+    def _renew(self, objects: Objects, changes: dict[str, Any]) -> None:
+        with self._lock:
+            if self._ended.is_set():
+                return
+            now, condition = read_claim(objects, self.url)
+            terms = replace(self.terms, renewal=self.terms.renewal + 1, **changes)
+            if now is None or now.writer != terms.writer or not self._write(objects, terms, now, condition):
+                raise lost_claim(self._destination)
+            self.terms = terms
+
+    def _write(self, objects: Objects, terms: Terms, old: Terms | None, condition: object) -> bool:
         """Replace `old`, and return True if the claim then is ours. An error says little, so it is read back."""
         data = json.dumps(asdict(terms)).encode()
         try:
-            self._objects.put(self.url, data, terms.writer, condition)
+            objects.put(self.url, data, terms.writer, condition if self._has_conditions else "overwrite")
         except VersionChangedError:
             pass
-        except OSError:
-            if read_claim(self._objects, self.url)[0] == old:  # Some servers have no conditional writes.
-                self._objects.put(self.url, data, terms.writer)
-        return read_claim(self._objects, self.url)[0] == terms
+        except OSError as error:
+            if error.errno == errno.ENOTSUP and self._has_conditions:
+                self._has_conditions = False
+                return read_claim(objects, self.url)[0] == old and self._write(objects, terms, old, condition)
+            if read_claim(objects, self.url)[0] == old:
+                raise
+        return read_claim(objects, self.url)[0] == terms
 
     def _require_dead(self, terms: Terms) -> None:
         if terms.machine == self.terms.machine:
@@ -113,7 +123,7 @@ class Claim:
     def _keep_alive(self) -> None:
         while not self._ended.wait(self.terms.lease_seconds / _RENEWALS_PER_LEASE):
             with suppress(OSError, OutputError):  # The writer looks at the claim before it publishes anything.
-                self.amend()
+                self._renew(self._hurried, {})
 
     def _busy(self) -> OutputError:
         message = f"Another ckpt process is writing {self._destination}."

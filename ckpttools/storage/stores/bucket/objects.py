@@ -30,7 +30,8 @@ _STEP_BYTES = 1 << 18
 class Objects:
     """One job's way to its buckets. A failed condition raises `VersionChangedError`, and all else `OSError`."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_patient: bool = True) -> None:
+        self._is_patient = is_patient
         self._clients: dict[tuple[str, ...], ObjectStore] = {}
 
     def list(self, folder: Url) -> dict[str, Status]:
@@ -134,7 +135,7 @@ class Objects:
                 return self._request_once(url, send, may_follow=False)
             raise explained(error, url) from None
         if bucket not in self._clients:
-            self._clients[bucket] = connect(url)
+            self._clients[bucket] = connect(url, is_patient=self._is_patient)
         return result
 
 

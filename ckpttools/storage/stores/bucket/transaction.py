@@ -76,7 +76,7 @@ def sharing(objects: Objects, ticket: Ticket) -> Iterator[BucketShare]:
         for_each(list(share.unpublished.values()), Upload.abort)
         if not share.is_released:  # The first rank may have cleared up before this one's last shard appeared.
             with suppress(OSError):
-                _delete_own(objects, ticket.folder, share.published, ticket.writer)
+                _delete_own(Objects(is_patient=False), ticket.folder, share.published, ticket.writer)
 
 
 class BucketTransaction:
@@ -161,7 +161,7 @@ def transacting(objects: Objects, destination: Url, log: Log, *, is_one_file: bo
             _clear_after(dead, objects, folder, log)
         yield transaction
     finally:
-        _end(claim, objects, folder, log, is_committed=transaction.is_committed)
+        _end(claim, folder, log, is_committed=transaction.is_committed)
 
 
 def _clear_after(dead: Terms, objects: Objects, folder: Url, log: Log) -> None:
@@ -172,12 +172,12 @@ def _clear_after(dead: Terms, objects: Objects, folder: Url, log: Log) -> None:
     )
 
 
-def _end(claim: Claim, objects: Objects, folder: Url, log: Log, *, is_committed: bool) -> None:
+def _end(claim: Claim, folder: Url, log: Log, *, is_committed: bool) -> None:
     """Clear up as far as the bucket lets us. A failure here must not hide the job's own result."""
     is_clean = is_committed
     with suppress(OSError):
         if not is_clean:
-            _withdraw(claim.terms, objects, folder)
+            _withdraw(claim.terms, Objects(is_patient=False), folder)
             is_clean = True
     try:
         claim.release(delete=is_clean)

@@ -8,10 +8,8 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, wait
 from queue import SimpleQueue
 
-import numpy as np
-
 from ckpttools.storage.address import Url
-from ckpttools.storage.background import Background
+from ckpttools.storage.background import Background, transfer_buffer
 from ckpttools.storage.store import completes_folder
 from ckpttools.storage.stores.bucket.objects import Objects
 
@@ -50,9 +48,9 @@ class PartMemory:
                 check()
                 self._freed.wait(_POLL_SECONDS)
             self._used += nbytes
-        part = np.empty(nbytes, np.uint8)
+        part = transfer_buffer(nbytes)
         weakref.finalize(part, self._free, nbytes)
-        return part.data
+        return memoryview(part)
 
     def _free(self, nbytes: int) -> None:
         with self._freed:

@@ -1,0 +1,91 @@
+"""A run in a bucket: it is judged there, and only the checkpoint to go on from is brought to a disk."""
+
+from __future__ import annotations
+
+import hashlib
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckpttools.errors import CkptError
+from ckpttools.formats.plan import plan_copy
+from ckpttools.health.report import RunReport
+from ckpttools.health.run import examine_run, with_whole_examination
+from ckpttools.log import Log
+from ckpttools.output.commit import Commit, claimed
+from ckpttools.resuming.choose import Choice, folder_now
+from ckpttools.storage.address import Url
+from ckpttools.storage.source import SourceFile
+from ckpttools.storage.store import STAGING_MARK
+from ckpttools.tensors.stream import Progress
+from ckpttools.wording import format_size
+
+
+@dataclass
+class Download:
+    """Puts the checkpoint into a run folder of its own in `parent`, which then stands for the run."""
+
+    run: Url
+    parent: Path
+    log: Log
+    say: Callable[[str], None]
+    progress: Progress | None
+
+    def chosen(
+        self, report: RunReport, choose: Callable[[RunReport], Choice], *, quick: bool, dry_run: bool
+    ) -> tuple[Choice, RunReport]:
+        """Return a choice that has passed a whole examination, and `report`, a quick one, with what that found.
+
+        The data is examined on the disk, so that it is fetched once. A dry run examines it in the bucket.
+        """
+        while True:
+            choice = choose(report)
+            files = self._files_of(choice.checkpoint.path)
+            copy = self._place_for(files)
+            place = choice.checkpoint.path if dry_run else self._fetch(choice.checkpoint.path, files, copy)
+            if not quick:
+                whole = examine_run(folder_now(place).catalog.open(place), self.log, progress=self.progress)
+                report = with_whole_examination(report, choice.checkpoint, whole)
+            try:
+                is_kept = choose(report).checkpoint.path == choice.checkpoint.path
+            except CkptError:
+                if not dry_run:
+                    shutil.rmtree(copy)
+                raise
+            if is_kept:
+                return choice.moved(copy), report
+            self.say(f"The data of {choice.checkpoint.path} is not sound, so an earlier checkpoint is tried.")
+            if not dry_run:
+                shutil.rmtree(copy)
+
+    def _files_of(self, save: Path) -> dict[str, SourceFile]:
+        run = folder_now(self.run, self.log)
+        place = run.catalog.open(save)
+        if isinstance(place, SourceFile):
+            return {run.name_of(save): place}
+        paths = (folder.path / name for folder in place.walk(lambda _: True) for name in folder.file_names)
+        return {run.name_of(path): run.catalog.file(path) for path in paths if STAGING_MARK not in path.name}
+
+    def _place_for(self, files: dict[str, SourceFile]) -> Path:
+        """Name the folder after the objects' versions. It appears whole, so one that exists can be used again."""
+        versions = repr([(str(file.path), file.status.version) for file in files.values()])
+        return self.parent / f"{self.run.name}-downloaded-{hashlib.sha256(versions.encode()).hexdigest()[:8]}"
+
+    def _fetch(self, save: Path, files: dict[str, SourceFile], copy: Path) -> Path:
+        disk = folder_now(copy, self.log).catalog
+        with claimed(copy, disk, dry_run=False) as destination:
+            if destination.folder is None:
+                self.say(f"Downloading {save} ({format_size(sum(file.size for file in files.values()))}) to {copy}.")
+                destination.commit(Commit({n: plan_copy(file) for n, file in files.items()}, progress=self.progress))
+        return copy / save.relative_to(self.run)
+
+
+def with_local_run(words: Sequence[str], run: Url, copy: Path) -> tuple[str, ...]:
+    """Point the arguments that name the run in the bucket, or something in it, at its copy."""
+
+    def local(word: str) -> str:
+        flag, url, rest = word.partition(str(run))
+        return f"{flag}{copy}{rest}" if url and flag[-1:] in ("", "=") and rest[:1] in ("", "/") else word
+
+    return tuple(map(local, words))
