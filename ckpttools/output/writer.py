@@ -34,7 +34,7 @@ _Part = TypeVar("_Part", Placement, Frame, CrcField)
 # How often a window that waits for earlier ones looks whether they have failed.
 _POLL_SECONDS = 0.05
 # These outrun any network, and more would only hold more buffers.
-_MOST_NETWORK_THREADS = 8
+_MOST_NETWORK_THREADS = 6
 
 
 def write_files(

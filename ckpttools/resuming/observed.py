@@ -32,6 +32,14 @@ class Observed:
     out_of_memory: bool = False
     refusal: CkptError | None = None
     hand_over: Path | None = None
+    unwatched: str | None = None
+    """Why ckpt must leave this command alone, such as a second training in it."""
+    reached_last_step: bool = False
+    """The training ran to its own end, whatever the command did after that."""
+    training_settings: dict[str, str] | None = None
+    """What decides the training, by name, as this launch has it."""
+    on_change: Callable[[], None] = lambda: None
+    """Called after each save has ended, and when `death`, `training_settings` or `reached_last_step` is set."""
 
     def take(self, event: dict[str, Any]) -> None:
         match event["event"]:

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,6 +50,10 @@ class Launch:
     hook: HookFolder
     grace_seconds: float
     stdout: int | None
+    is_called_off: Callable[[], bool] = lambda: False
+    """Polled. Once it is true, the launch is stopped without a save and ends as `called_off`."""
+    is_one_node_of_many: bool = False
+    """Other nodes have supervisors and hook folders of their own, so ranks that do not check in here are no fault."""
 
 
 def supervise(launch: Launch, seen: Observed) -> Ending:

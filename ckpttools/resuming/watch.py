@@ -24,6 +24,8 @@ class Death:
     kind: str
     onset: int
     message: str
+    sudden_nan_step: int | None = None
+    """The first step with a non-finite loss or gradient, if all looked healthy until then."""
 
 
 class Watch:

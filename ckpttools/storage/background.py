@@ -10,13 +10,15 @@ from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
+
 from ckpttools.storage.process_limits import affordable_threads
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _MOST_REQUESTS = 48
-_MAPPED_BYTES = 1 << 17
+_LARGE_BYTES = 1 << 17
 
 
 class Background:
@@ -69,7 +71,17 @@ def for_each(items: Iterable[Item], call: Callable[[Item], Result]) -> list[Resu
 
 def transfer_buffer(nbytes: int) -> mmap.mmap | bytearray:
     """Return memory that goes back to the system once it is dropped. malloc would keep it, for each thread apart."""
-    return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE) if nbytes >= _MAPPED_BYTES else bytearray(nbytes)
+    if nbytes < _LARGE_BYTES:
+        return bytearray(nbytes)
+    return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0))
+
+
+def copy_bytes(source: memoryview, target: memoryview, offset: int = 0) -> None:
+    """Copy `source` to an offset in `target`. A long copy releases the GIL, which assigning to a slice does not."""
+    if len(source) < _LARGE_BYTES:
+        target[offset : offset + len(source)] = source
+    else:
+        np.frombuffer(target, np.uint8, len(source), offset)[:] = np.frombuffer(source, np.uint8)
 
 
 def interruptible(call: Callable[[], Result]) -> Result:

@@ -11,7 +11,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ckpttools.storage.background import transfer_buffer
+from ckpttools.storage.background import copy_bytes, transfer_buffer
 from ckpttools.storage.source import SourceFile
 from ckpttools.storage.store import Reader, Status
 
@@ -91,7 +91,7 @@ class RemoteFile(SourceFile):
                 continue
             else:
                 part = self._block(offset // _BLOCK_BYTES)[offset % _BLOCK_BYTES :][:count]
-            out[: len(part)] = part
+            copy_bytes(part, out)
             offset, out = offset + len(part), out[len(part) :]
 
     def is_at_hand(self, start: int, end: int) -> bool:

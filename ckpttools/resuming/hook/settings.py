@@ -30,6 +30,14 @@ class Settings(NamedTuple):
     split_batch: int = 1
     batch_per_rank: int | None = None
     gradient_checkpointing: bool = False
+    in_place: bool = False
+    """The training stays in `run`, which the script names, so no path is redirected."""
+    skipped_steps: Sequence[int] = ()
+    """Steps whose batch is read, and whose update is made on no rank."""
+    stops_at_last_step: bool = False
+    """A checkpoint of the training's last step is loaded and not trained on."""
+    kept_checkpoint: str | None = None
+    """Known to be good at the launch, so rotation spares it until a newer one is."""
 
     @property
     def changes_batch(self) -> bool:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ckpttools.storage.address import Url
-from ckpttools.storage.background import interruptible
+from ckpttools.storage.background import copy_bytes, interruptible
 from ckpttools.storage.store import Status, VersionChangedError
 from ckpttools.storage.stores.bucket.clients import connect, follow_region, refuse_forked_child
 from ckpttools.storage.stores.bucket.failures import explained, is_failed_condition
@@ -24,7 +24,7 @@ FOLDER = Status(is_folder=True, is_file=False, size=0, version=None, identity=No
 # The metadata that says which transaction uploaded an object. Azure allows no hyphen in its name.
 _WRITER = "ckptwriter"
 _REPEATS_OF_CUT_ANSWER = 4
-_STEP_BYTES = 1 << 18
+_STEP_BYTES = 1 << 19
 
 
 class Objects:
@@ -57,7 +57,7 @@ class Objects:
             if _status(answer.meta, url).version != status.version:  # Not every server heeds the condition.
                 raise VersionChangedError
             for chunk in answer.stream(_STEP_BYTES):
-                out[done : done + len(chunk)] = memoryview(chunk)
+                copy_bytes(memoryview(chunk), out, done)
                 done += len(chunk)
             return done
 

@@ -9,7 +9,7 @@ from concurrent.futures import CancelledError, Future, wait
 from queue import SimpleQueue
 
 from ckpttools.storage.address import Url
-from ckpttools.storage.background import Background, transfer_buffer
+from ckpttools.storage.background import Background, copy_bytes, transfer_buffer
 from ckpttools.storage.store import completes_folder
 from ckpttools.storage.stores.bucket.objects import Objects
 
@@ -87,7 +87,7 @@ class Upload:
             if self._part is None:
                 self._part, self._filled = self._memory.take(self._part_bytes, self._require_alive), 0
             count = min(len(data), self._part_bytes - self._filled)
-            self._part[self._filled : self._filled + count] = data[:count]
+            copy_bytes(data[:count], self._part, self._filled)
             data, self._filled = data[count:], self._filled + count
             if self._filled == self._part_bytes:
                 self._queue.put(self._part)
