@@ -134,6 +134,33 @@ class Session:
         if not self.resuming and rank_and_world_size()[0] == 0:
             self.emit("own_resume", run=os.path.realpath(run))
 
+    def wants_save(self) -> bool:
+        """Call on every rank after `progress.end_step`. If true, save now, within `saving`; the rest is seen to."""
+        return False
+
+    def skips_update(self, step: int) -> bool:
+        """Whether the update that ends `step`, which is `progress.step + 1` while it is under way, is left out."""
+        return step in self.settings.skipped_steps
+
+    @contextmanager
+    def phase(self, kind: str) -> Iterator[None]:
+        """A stretch without steps, such as an evaluation, which is held only against others of its kind."""
+        yield
+
+    def note_settings(self, settings: dict[str, Any]) -> None:
+        """What decides the training, by name."""
+        if rank_and_world_size()[0] == 0:
+            self.emit("settings", settings={name: str(value) for name, value in settings.items()})
+
+    def note_end(self) -> None:
+        """The training ran to its own last step."""
+        if rank_and_world_size()[0] == 0:
+            self.emit("last_step")
+
+    def leave_alone(self, reason: str) -> None:
+        """Let the command run as it would alone. `reason` is a sentence."""
+        self.emit("unwatched", reason=reason)
+
     def redirect(self, path: Any) -> Any:
         """The place in the new run for a path in an earlier one."""
         moved = in_new_run(os.fspath(path), self.settings)
