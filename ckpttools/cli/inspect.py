@@ -30,7 +30,7 @@ def command(as_json: bool, quiet: bool, show_all: bool, **arguments: Any) -> Non
         say(found.kind)
         return
     say(f"{found.path}: {', '.join(filter(None, (found.kind, describe(found.details))))}")
-    say(f"{counted(len(found.files), 'file')}, {format_size(sum(found.files.values()))} on disk")
+    say(f"{counted(len(found.files), 'file')}, {format_size(sum(found.files.values()))} stored")
     say(f"{counted(len(found.tensors), 'tensor')}, {found.element_count:,} elements, {format_size(found.tensor_bytes)}")
     shown = found.tensors if show_all else found.tensors[:_TENSORS_SHOWN]
     owners = {name: group[0] for group in found.tied for name in group[1:]}

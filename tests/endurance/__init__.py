@@ -1,0 +1,1 @@
+"""Long checks of `ckpt run --auto`, which CI does not run."""
