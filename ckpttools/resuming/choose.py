@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckpttools.errors import NotFoundError, StorageError, UnsupportedError
 from ckpttools.fixes import UseOption, command
+from ckpttools.health.last_good import with_picked_saves_read
 from ckpttools.health.report import TRAINING_FAULTS, CheckpointReport, RunReport, errors_in
 from ckpttools.health.run import examine_run
 from ckpttools.log import Log
@@ -108,6 +109,47 @@ def last_good(
     return Choice(
         run, chosen, f"it is the last good one before step {later[0].step} ({_objection(later[0], too_late)})"
     )
+
+
+def last_good_checked(
+    run: Path,
+    log: Log,
+    *,
+    quick: bool,
+    stays_in_fp16: bool,
+    too_late: Collection[Path] = (),
+    progress: Progress | None = None,
+) -> tuple[Choice | None, RunReport | None]:
+    """Choose as `last_good` does, reading the data of the newest saves only, until one is good."""
+
+    def pick(report: RunReport) -> list[CheckpointReport]:
+        choice = last_good(run, report, stays_in_fp16=stays_in_fp16, too_late=too_late)
+        return [choice.checkpoint] if choice else []
+
+    report = _examine_picked(run, log, pick, quick, progress)
+    return last_good(run, report, stays_in_fp16=stays_in_fp16, too_late=too_late), report
+
+
+def asked_checked(
+    run: Path, log: Log, step: int | None, path: Path | None, *, quick: bool, progress: Progress | None = None
+) -> tuple[Choice, RunReport | None]:
+    """Choose as `as_asked` does, reading the data of that save alone."""
+    report = _examine_picked(run, log, lambda known: [as_asked(run, known, step, path).checkpoint], quick, progress)
+    return as_asked(run, report, step, path), report
+
+
+def _examine_picked(
+    run: Path, log: Log, pick: Callable[[RunReport], list[CheckpointReport]], quick: bool, progress: Progress | None
+) -> RunReport | None:
+    report = examine(run, log, quick=True)
+    if quick or report is None:
+        return report
+    return with_picked_saves_read(report, pick, lambda save: examine_save(save.path, log, progress))
+
+
+def examine_save(save: Path, log: Log, progress: Progress | None) -> RunReport:
+    """Read all the data of one save."""
+    return examine_run(folder_now(save, log).catalog.open(save), log, progress=progress)
 
 
 def unreadable_after(choice: Choice, report: RunReport | None) -> StorageError | None:

@@ -38,6 +38,21 @@ class Watch:
         self._entry: list[float] = []
         self._entries: list[tuple[int, float]] = []
         self._diverged = 0
+        self._judges_level = True
+
+    def ignore_loss_level(self) -> None:
+        """Judge by NaN and loss scale alone from now on, as for reinforcement learning."""
+        self._judges_level = False
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """True while something looks wrong that may yet pass."""
+        return bool(self._diverged or self._first_drop) or not all(finite for _, finite in self._recent)
+
+    @property
+    def sound_until(self) -> int:
+        """The last step that is known to be good."""
+        return self._entries[max(-len(self._entries), -self._diverged - 6)][0] if self._entries else 0
 
     def rolled_back(self, step: int) -> Watch:
         """A watch for the next attempt, which remembers how low the loss had come by `step`."""
@@ -95,7 +110,7 @@ class Watch:
         divergence = find_divergence([mean for _, mean in self._entries])
         # A spike that subsides is no death.
         self._diverged = self._diverged + 1 if divergence else 0
-        if divergence is None or self._diverged < _DIVERGED_ENTRIES:
+        if not self._judges_level or divergence is None or self._diverged < _DIVERGED_ENTRIES:
             return None
         onset = self._entries[max(-len(self._entries), -self._diverged - _ENTRIES_TO_NOTICE)][0]
         message = f"the loss rose from {divergence.best:.3g} to {divergence.level:.3g} and was still up at step {step}"
