@@ -226,7 +226,7 @@ def test_an_old_damaged_checkpoint_does_not_condemn_later_ones(trainer_run):
     printed = ckpt("doctor", run)
 
     assert re.search(r"100 .* bad +damaged data\s+200 .* good\s+300 .* bad +missing file", printed.stdout)
-    assert "loss, steps 10 to 300" in printed.stdout
+    assert re.search(r"\+-+X-+o-+X\n +step 10 +300\n", printed.stdout)
     assert f"ckpt resume {run} --step 200" in printed.stdout
     assert ckpt("doctor", run, "-q").stdout == f"{run / 'checkpoint-200'}\n"
 

@@ -3,32 +3,31 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import click
 
 from ckpttools.cli.output import say
+from ckpttools.cli.plot import plot_run
 from ckpttools.wording import counted
 
 if TYPE_CHECKING:
     from ckpttools import Finding, RunReport
 
-_PLOT_COLUMNS = 60
-_PLOT_ROWS = 7
 _FINDINGS_PER_CHECKPOINT = 4
 
 
 def print_run(report: RunReport, *, err: bool = False) -> None:
     if report.checkpoints:
         _print_table(report, err)
-    if lines := plot_losses(report.losses):
+    if lines := plot_run(report):
         say("\n" + "\n".join(lines), err=err)
     findings: list[Finding] = []
     for checkpoint in report.checkpoints:
         findings += sorted(checkpoint.findings, key=lambda finding: finding.severity)[:_FINDINGS_PER_CHECKPOINT]
     unshown = sum(len(checkpoint.findings) for checkpoint in report.checkpoints) - len(findings)
-    findings += report.findings
+    # A loss that went wrong is the same finding for each save after it.
+    findings = [*{(finding.message, finding.fix): finding for finding in findings}.values(), *report.findings]
     if findings and report.checkpoints:
         say("", err=err)
     for finding, following in zip(findings, [*findings[1:], None], strict=False):
@@ -65,22 +64,3 @@ def _print_table(report: RunReport, err: bool) -> None:
     with console.capture() as captured:
         console.print(table)
     click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()), err=err)
-
-
-def plot_losses(losses: Sequence[tuple[int, float | None]]) -> list[str]:
-    """Draw the curve. Each column shows the highest loss of its steps, so that no spike hides; `x` marks NaN."""
-    finite = [loss for _, loss in losses if loss is not None]
-    if len(losses) < 3 or not finite:
-        return []
-    low, high, columns = min(finite), max(finite), min(_PLOT_COLUMNS, len(losses))
-    rows = [[" "] * columns for _ in range(_PLOT_ROWS)]
-    for column in range(columns):
-        entries = losses[column * len(losses) // columns : (column + 1) * len(losses) // columns]
-        if values := [loss for _, loss in entries if loss is not None]:
-            rows[round((high / 2 - max(values) / 2) / (high / 2 - low / 2 or 1) * (_PLOT_ROWS - 1))][column] = "*"
-        else:
-            rows[0][column] = "x"
-    labels = [f"{high:.3g}", *[""] * (_PLOT_ROWS - 2), f"{low:.3g}"]
-    lines = [f"{label:>8} |{''.join(row)}".rstrip() for label, row in zip(labels, rows, strict=True)]
-    legend = ", x is NaN" if len(finite) < len(losses) else ""
-    return [*lines, f"{'':>8} +{'-' * columns}", f"{'':>10}loss, steps {losses[0][0]} to {losses[-1][0]}{legend}"]

@@ -67,6 +67,8 @@ class CheckpointReport:
     """False for a sound checkpoint that was saved without its optimizer."""
     recent_overflow: bool
     """True if the fp16 loss scale fell shortly before this save."""
+    watched_step: int | None = None
+    """The step at which the watch saw it saved. `step` comes from its name, which may count epochs or saves."""
 
 
 @dataclass(frozen=True)
@@ -80,8 +82,12 @@ class RunReport:
     findings: list[Finding]
     """About the run as a whole, or about the lone file or model."""
     losses: list[tuple[int, float | None]] = field(default_factory=list)
-    """Each step with its loss as Trainer logged it; None where that was not finite."""
+    """Each step with its loss as Trainer logged it, or else as the watch saw it; None where that was not finite."""
     warnings: list[str] = field(default_factory=list)
+    loss_scales: list[tuple[int, float | None]] = field(default_factory=list)
+    """Each step with its fp16 loss scale as the watch saw it, or else as the checkpoints hold it."""
+    onset: int | None = None
+    """The step from which the training went wrong, if it ended badly."""
 
     @property
     def healthy(self) -> bool:

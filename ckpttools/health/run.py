@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
 from ckpttools.errors import CkptError, NotFoundError
 from ckpttools.fixes import RunCommand, commands_in, steps_of
 from ckpttools.formats.scan import Advance
+from ckpttools.health.course import Course, SaveCourse
 from ckpttools.health.folder_findings import FolderState, examine_folder, examine_lone_file
 from ckpttools.health.loss_scale import ScaleHistory
 from ckpttools.health.report import TRAINING_FAULTS, CheckpointReport, RunReport, errors_in, finding_from
-from ckpttools.health.save_findings import Verdict, judge_save, read_history
+from ckpttools.health.save_findings import Verdict, if_finite, judge_save, read_history, with_course
 from ckpttools.health.subject import Subject, loose_subject, save_subject
 from ckpttools.layouts import weights_in_file
 from ckpttools.log import Entry, Log
 from ckpttools.runs.find import Save, find_saves
-from ckpttools.runs.framework import History
 from ckpttools.runs.latest import latest_findings
 from ckpttools.storage.catalog import Folder, Place
 from ckpttools.storage.source import SourceFile
@@ -38,12 +38,17 @@ _REASONS = {
     "wrong_latest": "wrong `latest`",
 }
 
+# One save alone does not show whether the loss recovered later.
+_JUDGED_BY_THE_RUN = ("loss_spike", "loss_shift", "nan_loss")
+
 _Examined = Subject | SourceFile | CkptError
 """What there is to look at of one save."""
 
 
-def examine_run(place: Place, log: Log, *, quick: bool = False, progress: Progress | None = None) -> RunReport:
-    """Examine a run, a save, a model folder or a file."""
+def examine_run(
+    place: Place, log: Log, *, quick: bool = False, progress: Progress | None = None, as_the_watch: bool = False
+) -> RunReport:
+    """Examine a run, a save, a model folder or a file. `as_the_watch` is explained at `Course`."""
     if not isinstance(place, Folder):
         weights = weights_in_file(place)
         if weights.layout.is_training_state and not weights.layout.has_whole_files:
@@ -58,7 +63,8 @@ def examine_run(place: Place, log: Log, *, quick: bool = False, progress: Progre
         raise _nothing_in(loose)
     subjects = [_what_to_examine(save, place) for save in saves]
     advance = _counting([*subjects, loose], progress)
-    verdicts, history = _judge(saves, subjects, quick, advance)
+    course = Course(place, is_one_save=is_one_save, as_the_watch=as_the_watch)
+    verdicts = _judge(saves, subjects, course, quick, advance)
     findings = [] if is_one_save else examine_folder(loose, quick=quick, advance=advance).findings
     if tags := [v for v in verdicts if v.save.tag_folder == v.save.path and v.save.path.parent == place.path]:
         # With no good tag, any that exists is as right as another.
@@ -69,25 +75,38 @@ def examine_run(place: Place, log: Log, *, quick: bool = False, progress: Progre
         place.path,
         reports,
         _last_good(reports),
-        [finding_from(entry, log) for entry in findings],
-        [(step, loss if math.isfinite(loss) else None) for step, loss in history.losses],
+        [finding_from(entry, log) for entry in (*findings, *course.findings)],
+        [(step, if_finite(loss)) for step, loss in course.losses],
+        loss_scales=[(step, if_finite(scale)) for step, scale in course.loss_scales]
+        or [(save.step, save.loss_scale) for save in reports if save.loss_scale is not None],
+        onset=_first_fault(reports) if course.onset is None else course.onset,
     )
 
 
 def with_whole_examination(quick: RunReport, save: CheckpointReport, whole: RunReport) -> RunReport:
-    """Add to a quick report on a run the errors that examining all the data of one of its saves has found."""
-    found = errors_in([*whole.findings, *(finding for report in whole.checkpoints for finding in report.findings)])
-    known = {finding.code for finding in errors_in(save.findings)}
-    if not (new := [finding for finding in found if finding.code not in known]):
-        return quick
-    reason = _reason(finding.code for finding in errors_in([*save.findings, *new]))
-    bad = replace(save, status="bad", reason=reason, findings=[*save.findings, *new], resumable=False)
-    reports = [bad if report.path == save.path else report for report in quick.checkpoints]
+    """Add to a quick report on a run what examining all the data of one of its saves has found."""
+    found = [*whole.findings, *(finding for report in whole.checkpoints for finding in report.findings)]
+    known = {(finding.code, finding.severity) for finding in save.findings}
+    new = [f for f in found if (f.code, f.severity) not in known and f.code not in _JUDGED_BY_THE_RUN]
+    judged = replace(save, findings=[*save.findings, *new])
+    if errors_in(new):
+        reason = _reason(finding.code for finding in errors_in(judged.findings))
+        judged = replace(judged, status="bad", reason=reason, resumable=False)
+    reports = [judged if report.path == save.path else report for report in quick.checkpoints]
     return replace(quick, checkpoints=reports, last_good=_last_good(reports))
 
 
 def _last_good(reports: Sequence[CheckpointReport]) -> CheckpointReport | None:
     return next((report for report in reversed(reports) if report.status == "good"), None)
+
+
+def _first_fault(reports: Sequence[CheckpointReport]) -> int | None:
+    """Return the step of the first of the saves at the end whose files show that the training had gone wrong."""
+    onset = None
+    for save in takewhile(lambda save: save.status == "bad", reversed(reports)):
+        if any(finding.code in TRAINING_FAULTS for finding in errors_in(save.findings)):
+            onset = save.watched_step or save.step
+    return onset
 
 
 def _reason(codes: Iterable[str]) -> str:
@@ -110,23 +129,22 @@ def _what_to_examine(save: Save, run: Folder) -> _Examined:
 
 
 def _judge(
-    saves: list[Save], subjects: list[_Examined], quick: bool, advance: Advance | None
-) -> tuple[list[Verdict], History]:
-    """Return the verdicts, and the newest history that has losses."""
+    saves: list[Save], subjects: list[_Examined], course: Course, quick: bool, advance: Advance | None
+) -> list[Verdict]:
     # Among saves that have an optimizer, one without has lost it.
     is_model_only = all(s.folder and s.framework.is_model_only(s.folder, s.weights) for s in saves if not s.failure)
-    verdicts, scales, newest = [], ScaleHistory(), History()
+    parts, scales = [], ScaleHistory()
     for save, subject in zip(saves, subjects, strict=True):
         if isinstance(subject, CkptError):
-            verdicts.append(Verdict(save, [Entry.of(subject)]))
+            parts.append((Verdict(save, [Entry.of(subject)]), SaveCourse()))
             continue
         examine = examine_folder if isinstance(subject, Subject) else examine_lone_file
         state: FolderState = examine(subject, quick=quick, advance=advance)  # type: ignore[arg-type]
         history, problems = read_history(save)
         state.findings += problems
-        verdicts.append(judge_save(save, state, history, scales, is_model_only=is_model_only))
-        newest = history if history.losses else newest
-    return verdicts, newest
+        parts.append((judge_save(save, state, history, scales, is_model_only=is_model_only), course.add(save, history)))
+    course.finish()
+    return [with_course(verdict, part) for verdict, part in parts]
 
 
 def _counting(subjects: Sequence[_Examined], progress: Progress | None) -> Advance | None:
@@ -162,6 +180,7 @@ def _report(verdict: Verdict, verdicts: list[Verdict], run: Path, log: Log) -> C
         loss_scale=verdict.loss_scale,
         resumable=verdict.is_resumable,
         recent_overflow=verdict.recent_overflow,
+        watched_step=verdict.watched_step,
     )
 
 

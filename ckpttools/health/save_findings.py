@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ckpttools.errors import CkptError
+from ckpttools.health.course import GO_BACK, SaveCourse
 from ckpttools.health.folder_findings import FolderState
-from ckpttools.health.loss import find_divergence
 from ckpttools.health.loss_scale import ScaleHistory
 from ckpttools.health.report import has_error
 from ckpttools.log import Entry
@@ -17,8 +17,6 @@ from ckpttools.runs.framework import History
 from ckpttools.runs.latest import latest_findings
 from ckpttools.storage.catalog import Folder
 from ckpttools.wording import listed
-
-_GO_BACK = "Go back to an earlier checkpoint."
 
 
 @dataclass(frozen=True)
@@ -30,6 +28,7 @@ class Verdict:
     loss_scale: float | None = None
     is_model_only: bool = False
     recent_overflow: bool = False
+    watched_step: int | None = None
 
     @property
     def is_good(self) -> bool:
@@ -62,8 +61,7 @@ def judge_save(
     if scale is not None and scales.has_collapsed(scale):
         before = f" from {scales.reference:g}" if scales.reference else ""
         message = f"At step {save.step} the fp16 loss scale had fallen{before} to {scale.scale:g}: updates are skipped."
-        findings.append(Entry("error", "loss_scale", message, _GO_BACK, save.path))
-    findings += _loss_findings(save, history)
+        findings.append(Entry("error", "loss_scale", message, GO_BACK, save.path))
     recent_overflow = scale is not None and scales.fell_recently(scale)
     if scale is not None and not has_error(findings):
         scales.accept(scale)
@@ -71,14 +69,26 @@ def judge_save(
         save,
         findings,
         state.world_size or ranks or None,
-        _if_finite(history.losses[-1][1] if history.losses else None),
-        _if_finite(scale.scale if scale else None),
+        if_finite(history.losses[-1][1] if history.losses else None),
+        if_finite(scale.scale if scale else None),
         is_model_only,
         recent_overflow,
     )
 
 
-def _if_finite(number: float | None) -> float | None:
+def with_course(verdict: Verdict, course: SaveCourse) -> Verdict:
+    """Add what the log and the watch say. A fault that the save's own files show is not told twice."""
+    codes, last = {entry.code for entry in verdict.findings}, course.last
+    return replace(
+        verdict,
+        findings=[*verdict.findings, *(entry for entry in course.findings if entry.code not in codes)],
+        loss=if_finite(last.loss) if verdict.loss is None and last else verdict.loss,
+        loss_scale=if_finite(last.scale) if verdict.loss_scale is None and last else verdict.loss_scale,
+        watched_step=course.seen.step if course.seen else None,
+    )
+
+
+def if_finite(number: float | None) -> float | None:
     return number if number is not None and math.isfinite(number) else None
 
 
@@ -89,15 +99,3 @@ def _missing_files(save: Save, folder: Folder, ranks: dict[int, str], is_model_o
     if missing := save.framework.required(folder, save.weights, is_model_only=is_model_only):
         message = f"{save.path} lacks {listed(missing)}: the save did not finish, or files were deleted."
         yield Entry("error", "missing_file", message, "Restore them, or use an earlier checkpoint.", save.path)
-
-
-def _loss_findings(save: Save, history: History) -> Iterator[Entry]:
-    values = [loss for _, loss in history.losses]
-    # One NaN is an ordinary skipped fp16 step.
-    if len(values) >= 2 and not any(map(math.isfinite, values[-2:])):
-        message = f"By step {save.step} the loss was NaN, which Trainer logs as 0.0."
-        yield Entry("error", "nan_loss", message, _GO_BACK, history.file)
-    elif divergence := find_divergence(values):
-        best = f"{divergence.best:.3g} at step {history.losses[divergence.best_index][0]}"
-        message = f"By step {save.step} the loss had risen to {divergence.level:.3g}, from {best}."
-        yield Entry("error", "loss_spike", message, _GO_BACK, history.file)

@@ -63,8 +63,12 @@ def saved_in_any(runs: Iterable[Path]) -> set[Path]:
     return found
 
 
-def examine(run: Path, log: Log, *, quick: bool, progress: Progress | None = None) -> RunReport | None:
-    return examine_run(folder_now(run, log), log, quick=quick, progress=progress) if saved_in(run, log) else None
+def examine(
+    run: Path, log: Log, *, quick: bool, progress: Progress | None = None, as_the_watch: bool = False
+) -> RunReport | None:
+    if not saved_in(run, log):
+        return None
+    return examine_run(folder_now(run, log), log, quick=quick, progress=progress, as_the_watch=as_the_watch)
 
 
 def locate_run(given: Path | None) -> tuple[Path, Path | None]:
@@ -119,14 +123,18 @@ def last_good_checked(
     stays_in_fp16: bool,
     too_late: Collection[Path] = (),
     progress: Progress | None = None,
+    as_the_watch: bool = False,
 ) -> tuple[Choice | None, RunReport | None]:
-    """Choose as `last_good` does, reading the data of the newest saves only, until one is good."""
+    """Choose as `last_good` does, reading the data of the newest saves only, until one is good.
+
+    `as_the_watch` is for an unattended run: a rise of the loss that did not stop it must not undo it at a restart.
+    """
 
     def pick(report: RunReport) -> list[CheckpointReport]:
         choice = last_good(run, report, stays_in_fp16=stays_in_fp16, too_late=too_late)
         return [choice.checkpoint] if choice else []
 
-    report = _examine_picked(run, log, pick, quick, progress)
+    report = _read_picked(examine(run, log, quick=True, as_the_watch=as_the_watch), pick, log, quick, progress)
     return last_good(run, report, stays_in_fp16=stays_in_fp16, too_late=too_late), report
 
 
@@ -134,14 +142,18 @@ def asked_checked(
     run: Path, log: Log, step: int | None, path: Path | None, *, quick: bool, progress: Progress | None = None
 ) -> tuple[Choice, RunReport | None]:
     """Choose as `as_asked` does, reading the data of that save alone."""
-    report = _examine_picked(run, log, lambda known: [as_asked(run, known, step, path).checkpoint], quick, progress)
+    report = examine(run, log, quick=True)
+    report = _read_picked(report, lambda known: [as_asked(run, known, step, path).checkpoint], log, quick, progress)
     return as_asked(run, report, step, path), report
 
 
-def _examine_picked(
-    run: Path, log: Log, pick: Callable[[RunReport], list[CheckpointReport]], quick: bool, progress: Progress | None
+def _read_picked(
+    report: RunReport | None,
+    pick: Callable[[RunReport], list[CheckpointReport]],
+    log: Log,
+    quick: bool,
+    progress: Progress | None,
 ) -> RunReport | None:
-    report = examine(run, log, quick=True)
     if quick or report is None:
         return report
     return with_picked_saves_read(report, pick, lambda save: examine_save(save.path, log, progress))

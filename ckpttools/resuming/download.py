@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckpttools.errors import CkptError
+from ckpttools.errors import NotFoundError, UnsupportedError
 from ckpttools.formats.plan import plan_copy
-from ckpttools.health.report import RunReport
-from ckpttools.health.run import examine_run, with_whole_examination
+from ckpttools.health.last_good import with_picked_saves_read
+from ckpttools.health.report import CheckpointReport, RunReport
 from ckpttools.log import Log
 from ckpttools.output.commit import Commit, claimed
-from ckpttools.resuming.choose import Choice, folder_now
+from ckpttools.resuming.choose import Choice, examine_save, folder_now
 from ckpttools.storage.address import Url
 from ckpttools.storage.source import SourceFile
 from ckpttools.storage.store import STAGING_MARK
@@ -39,25 +39,36 @@ class Download:
 
         The data is examined on the disk, so that it is fetched once. A dry run examines it in the bucket.
         """
-        while True:
-            choice = choose(report)
-            files = self._files_of(choice.checkpoint.path)
+        copies: dict[Path, Path] = {}
+
+        def fetched(save: Path) -> Path:
+            files = self._files_of(save)
             copy = self._place_for(files)
-            place = choice.checkpoint.path if dry_run else self._fetch(choice.checkpoint.path, files, copy)
+            place = save if dry_run else self._fetch(save, files, copy)
+            copies[save] = copy
+            return place
+
+        def discard() -> None:
+            while copies and not dry_run:
+                shutil.rmtree(copies.popitem()[1])
+
+        def examine_whole(save: CheckpointReport) -> RunReport:
+            if copies:
+                self.say(f"The data of {[*copies][-1]} is not sound, so an earlier checkpoint is tried.")
+                discard()
+            return examine_save(fetched(save.path), self.log, self.progress)
+
+        try:
             if not quick:
-                whole = examine_run(folder_now(place).catalog.open(place), self.log, progress=self.progress)
-                report = with_whole_examination(report, choice.checkpoint, whole)
-            try:
-                is_kept = choose(report).checkpoint.path == choice.checkpoint.path
-            except CkptError:
-                if not dry_run:
-                    shutil.rmtree(copy)
-                raise
-            if is_kept:
-                return choice.moved(copy), report
-            self.say(f"The data of {choice.checkpoint.path} is not sound, so an earlier checkpoint is tried.")
-            if not dry_run:
-                shutil.rmtree(copy)
+                report = with_picked_saves_read(report, lambda known: [choose(known).checkpoint], examine_whole)
+        except (NotFoundError, UnsupportedError):  # No save is left to choose.
+            discard()
+            raise
+        choice = choose(report)
+        if choice.checkpoint.path not in copies:
+            discard()
+            fetched(choice.checkpoint.path)
+        return choice.moved(copies[choice.checkpoint.path]), report
 
     def _files_of(self, save: Path) -> dict[str, SourceFile]:
         run = folder_now(self.run, self.log)

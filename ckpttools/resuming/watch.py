@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import math
+import secrets
+from bisect import bisect_left
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import median
 
-from ckpttools.health.loss import find_divergence
+from ckpttools.health.loss import FOR_A_STOP, find_divergence, stands_out, window_for
+from ckpttools.health.watched import Point
 
 _NAN_WINDOW, _NAN_LIMIT = 20, 10
 _NAN_AT_THE_END = 3
 # Stricter than doctor's rule for a checkpoint: a false alarm here stops a healthy run.
 _QUIET_STEPS, _COLLAPSE_FACTOR, _HIGHEST_REFERENCE = 10, 256, 65536.0
-_STEPS_PER_ENTRY, _ENTRIES_KEPT, _DIVERGED_ENTRIES = 5, 200, 8
-_ENTRIES_TO_NOTICE = 5
+_STEPS_PER_POINT, _RECENT_POINTS, _OLDER_POINTS = 5, 500, 500
+_FEWEST_POINTS_TO_STOP, _POINTS_TO_ACCEPT = 8, 200
+_RECOVERING_SHARE = 0.98
+_NEW_LEVELS_KEPT = 100
 
 
 @dataclass(frozen=True)
@@ -29,54 +35,95 @@ class Death:
 
 
 class Watch:
-    def __init__(self) -> None:
-        self._recent: deque[tuple[int, bool]] = deque(maxlen=_NAN_WINDOW)
+    """Follows one launch, which begins after step `began_at` and inherits the `points` until then."""
+
+    def __init__(
+        self,
+        points: Iterable[Point] = (),
+        new_levels: Iterable[int] = (),
+        *,
+        began_at: int = 0,
+        judges_level: bool = True,
+    ) -> None:
+        self.launch = secrets.token_hex(4)
+        self.began_at = began_at
+        self.judges_level = judges_level
+        self.points = [point for point in points if point.step <= began_at]
+        self.new_levels = [step for step in new_levels if step <= began_at]
+        """The steps from which a higher loss was taken as normal, as after a change of data."""
+        self.death: Death | None = None
+        """The first death seen, until the training recovers from it."""
+        self._outlived = -1
+        self._step = began_at
+        self._recent: deque[tuple[int, float]] = deque(maxlen=_NAN_WINDOW)
+        self._unfinished: list[float | None] = []
         self._scale: float | None = None
         self._reference: float | None = None
         self._quiet_steps = 0
         self._first_drop: int | None = None
-        self._entry: list[float] = []
-        self._entries: list[tuple[int, float]] = []
-        self._diverged = 0
-        self._judges_level = True
+        self._sudden_nan: int | None = None
+        self._rise_since: int | None = None
+        self._leap_since: int | None = None
+        self._hopeless_points = 0
+
+    def rolled_back(self, step: int) -> Watch:
+        """A watch for the next attempt, which remembers how low the loss had come by `step`."""
+        return Watch(self.points, self.new_levels, began_at=step, judges_level=self.judges_level)
 
     def ignore_loss_level(self) -> None:
         """Judge by NaN and loss scale alone from now on, as for reinforcement learning."""
-        self._judges_level = False
+        self.judges_level = False
+        self._rise_since = self._leap_since = None
 
     @property
     def is_in_doubt(self) -> bool:
         """True while something looks wrong that may yet pass."""
-        return bool(self._diverged or self._first_drop) or not all(finite for _, finite in self._recent)
+        return bool(self._first_signs())
 
     @property
     def sound_until(self) -> int:
-        """The last step that is known to be good."""
-        return self._entries[max(-len(self._entries), -self._diverged - 6)][0] if self._entries else 0
+        """The last step that is known to be good. The newest few never are, since a rise takes some steps to show."""
+        return max(0, min([self._step - 2 * _STEPS_PER_POINT, *(step - 1 for step in self._first_signs())]))
 
-    def rolled_back(self, step: int) -> Watch:
-        """A watch for the next attempt, which remembers how low the loss had come by `step`."""
-        watch = Watch()
-        watch._entries.extend(entry for entry in self._entries if entry[0] <= step)
-        return watch
+    def has_outlived(self, death: Death) -> bool:
+        """Return True if the training was left to go on after that death, and recovered."""
+        return death.onset <= self._outlived and death != self.death
 
     def see(self, step: int, loss: float | None, scale: float | None) -> Death | None:
-        death = None if scale is None else self._see_scale(step, scale)
-        if loss is None:
-            return death
-        self._recent.append((step, math.isfinite(loss)))
-        if math.isfinite(loss):
-            return death or self._see_finite_loss(step, loss)
-        return death or self._lasting_nan(_NAN_LIMIT)
+        self._step = step
+        deaths = (
+            None if scale is None else self._see_scale(step, scale),
+            None if loss is None else self._see_loss(step, loss),
+            self._add_to_curve(step, loss),
+        )
+        death = next(filter(None, deaths), None)
+        if self.death and not death and not self._has_signs() and not self._is_scale_stuck():
+            self._outlived, self.death = self.death.onset, None
+        self.death = self.death or death
+        return death
 
     def at_the_end(self, *, overflowed: bool) -> Death | None:
         """A death that the training's end cut short. `overflowed`: it raised an error about its loss scale."""
         if overflowed:
             onset = self._first_drop or (self._recent[-1][0] if self._recent else 0)
             return Death("loss_scale", onset, "the loss scale reached its minimum")
-        if any(finite for _, finite in list(self._recent)[-_NAN_AT_THE_END:]):
+        if any(math.isfinite(loss) for _, loss in list(self._recent)[-_NAN_AT_THE_END:]):
             return None
         return self._lasting_nan(_NAN_AT_THE_END)
+
+    def _nan_steps(self) -> list[int]:
+        return [step for step, loss in self._recent if not math.isfinite(loss)]
+
+    def _has_signs(self) -> bool:
+        return bool(self._first_drop or self._rise_since or self._leap_since or self._nan_steps())
+
+    def _first_signs(self) -> list[int]:
+        signs = (self._first_drop, self._rise_since, self._leap_since, self.death.onset if self.death else None)
+        return [*(step for step in signs if step is not None), *self._nan_steps()[:1]]
+
+    def _is_scale_stuck(self) -> bool:
+        """A scale at its floor stops falling, though every update is still skipped."""
+        return self._scale is not None and self._scale <= 1
 
     def _see_scale(self, step: int, scale: float) -> Death | None:
         dropped, self._scale = self._scale is not None and scale < self._scale, scale
@@ -92,26 +139,76 @@ class Watch:
         fall = f"from {self._reference:g} " if self._reference else ""
         return Death("loss_scale", self._first_drop, f"the loss scale fell {fall}to {scale:g} by step {step}")
 
+    def _see_loss(self, step: int, loss: float) -> Death | None:
+        if not math.isfinite(loss) and (not self._recent or math.isfinite(self._recent[-1][1])):
+            last = _mean([value for _, value in self._recent][-_STEPS_PER_POINT:])
+            was_rising = self._rise_since or (self.judges_level and stands_out(last, self._finite_losses()[:-1]))
+            self._sudden_nan = None if was_rising or (self._first_drop or step) < step else step
+        self._recent.append((step, loss))
+        return None if math.isfinite(loss) else self._lasting_nan(_NAN_LIMIT)
+
     def _lasting_nan(self, limit: int) -> Death | None:
-        steps = [step for step, finite in self._recent if not finite]
+        steps = self._nan_steps()
         if len(steps) < limit:
             return None
-        onset = min(steps[0], self._first_drop or steps[0])
-        return Death("nan_loss", onset, f"the loss was not finite on {len(steps)} steps from {steps[0]} to {steps[-1]}")
+        sudden = self._sudden_nan if self._sudden_nan in steps[: len(steps) - _NAN_AT_THE_END + 1] else None
+        message = f"the loss was not finite on {len(steps)} steps from {steps[0]} to {steps[-1]}"
+        return Death("nan_loss", steps[0] if sudden else min(self._first_signs()), message, sudden)
 
-    def _see_finite_loss(self, step: int, loss: float) -> Death | None:
-        self._entry.append(loss)
-        if len(self._entry) < _STEPS_PER_ENTRY:
+    def _add_to_curve(self, step: int, loss: float | None) -> Death | None:
+        self._unfinished.append(loss)
+        if len(self._unfinished) < _STEPS_PER_POINT:
             return None
-        self._entries.append((step, fmean(self._entry)))
-        self._entry.clear()
-        if len(self._entries) > _ENTRIES_KEPT:  # The first entries stay: they tell how large a rise matters.
-            del self._entries[_ENTRIES_TO_NOTICE]
-        divergence = find_divergence([mean for _, mean in self._entries])
-        # A spike that subsides is no death.
-        self._diverged = self._diverged + 1 if divergence else 0
-        if not self._judges_level or divergence is None or self._diverged < _DIVERGED_ENTRIES:
+        losses, self._unfinished = [value for value in self._unfinished if value is not None], []
+        self.points.append(Point(step, _mean(losses) if losses else None, self._scale))
+        if len(self.points) > _RECENT_POINTS + _OLDER_POINTS:
+            self.points[:-_RECENT_POINTS] = _thinned(self.points[:-_RECENT_POINTS], _OLDER_POINTS * 3 // 4)
+        return self._judge_level() if self.judges_level and math.isfinite(_mean(losses)) else None
+
+    def _finite_losses(self) -> list[float]:
+        return [point.loss for point in self.points if point.loss is not None and math.isfinite(point.loss)]
+
+    def _judge_level(self) -> Death | None:
+        steps = [point.step for point in self.points if point.loss is not None and math.isfinite(point.loss)]
+        losses, since = self._finite_losses(), bisect_left(steps, max(self.new_levels, default=0))
+        self._follow_leap(steps, losses)
+        rise = find_divergence(losses, since=since)
+        divergence = rise and find_divergence(losses, FOR_A_STOP, since)
+        # A point's first loss comes from the weights of the step before it.
+        self._rise_since = max(1, steps[rise.onset] - _STEPS_PER_POINT) if rise else None
+        if rise and not divergence and not self.death and len(losses) - rise.onset >= _POINTS_TO_ACCEPT:
+            self.new_levels = [*self.new_levels, steps[rise.onset]][-_NEW_LEVELS_KEPT:]
+        is_hopeless = divergence and not _is_recovering(losses[divergence.onset :])
+        self._hopeless_points = self._hopeless_points + 1 if is_hopeless else 0
+        if not divergence or self._hopeless_points < max(_FEWEST_POINTS_TO_STOP, window_for(len(losses))):
             return None
-        onset = self._entries[max(-len(self._entries), -self._diverged - _ENTRIES_TO_NOTICE)][0]
-        message = f"the loss rose from {divergence.best:.3g} to {divergence.level:.3g} and was still up at step {step}"
-        return Death("diverged", onset, message)
+        rose = f"the loss rose from {divergence.best:.3g} to {divergence.level:.3g}"
+        onset = max(1, steps[divergence.onset] - _STEPS_PER_POINT)
+        return Death("diverged", onset, f"{rose} and was still up at step {steps[-1]}")
+
+    def _follow_leap(self, steps: list[int], losses: list[float]) -> None:
+        """Doubt a sudden rise at once, for as long as a whole window needs to tell whether it lasts."""
+        first = len(steps) - 1 if self._leap_since is None else bisect_left(steps, self._leap_since + 1)
+        if len(steps) - first > window_for(len(steps)) or not stands_out(losses[-1], losses[:first]):
+            self._leap_since = None
+        elif self._leap_since is None:
+            self._leap_since = steps[-2]
+
+
+def _mean(losses: list[float]) -> float:
+    """Return the mean of the finite losses, or NaN unless they are the majority."""
+    finite = [loss for loss in losses if math.isfinite(loss)]
+    return sum(loss / len(finite) for loss in finite) if 2 * len(finite) > len(losses) else math.nan
+
+
+def _is_recovering(raised: list[float]) -> bool:
+    """Return True if the last third of a rise lies below the third before it."""
+    third = len(raised) // 3
+    return third > 0 and median(raised[-third:]) < _RECOVERING_SHARE * median(raised[-2 * third : -third])
+
+
+def _thinned(points: list[Point], count: int) -> list[Point]:
+    """Keep at most about `count` points, evenly spread. The first few stay: they tell how large a rise matters."""
+    stride = 1 << ((points[-1].step - points[0].step) // count).bit_length()
+    kept = {point.step // stride: point for point in points[_STEPS_PER_POINT:]}
+    return [*points[:_STEPS_PER_POINT], *kept.values()]
