@@ -173,7 +173,8 @@ class Watch:
         losses, since = self._finite_losses(), bisect_left(steps, max(self.new_levels, default=0))
         self._follow_leap(steps, losses)
         rise = find_divergence(losses, since=since)
-        divergence = rise and find_divergence(losses, FOR_A_STOP, since)
+        # A climb that takes longer may be a curriculum.
+        divergence = rise and find_divergence(losses, FOR_A_STOP, max(since, len(losses) - _POINTS_TO_ACCEPT))
         # A point's first loss comes from the weights of the step before it.
         self._rise_since = max(1, steps[rise.onset] - _STEPS_PER_POINT) if rise else None
         if rise and not divergence and not self.death and len(losses) - rise.onset >= _POINTS_TO_ACCEPT:
