@@ -25,7 +25,7 @@ opening_display: ContextVar[Display | None] = ContextVar("opening_display", defa
 
 
 @contextmanager
-def showing_progress(total: int, unit: Literal["files", "B"]) -> Iterator[Callable[[int], None]]:
+def showing_progress(total: int, unit: str) -> Iterator[Callable[[int], None]]:
     """Yield what to call with each amount of metadata that has been read, one call at a time."""
     if (display := opening_display.get()) is None:
         yield lambda _: None

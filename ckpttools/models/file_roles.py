@@ -30,7 +30,7 @@ class FileRole(Enum):
 _TENSORS = "|".join(suffix[1:] for suffix in TENSOR_SUFFIXES)
 _OTHER_FORMATS = r"distcp|gguf|ggml|onnx|onnx_data|onnx\.data|h5|keras|msgpack|ot|tflite|mlmodel|nemo|pdparams|engine"
 _FILE_PATTERNS = (
-    (FileRole.HIDDEN, r"\..*"),
+    (FileRole.HIDDEN, r"\..*|.*\.sagemaker-\w+|.*_\$folder\$"),  # SageMaker and Hadoop leave markers in buckets.
     (FileRole.OWN, rf"{re.escape(LOSS_RECORD)}|.*\.bak\d*"),
     (
         FileRole.STATE,

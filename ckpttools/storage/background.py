@@ -87,3 +87,13 @@ def copy_bytes(source: memoryview, target: memoryview, offset: int = 0) -> None:
 def interruptible(call: Callable[[], Result]) -> Result:
     """Make a call that blocks outside Python, so that Ctrl-C need not wait for it."""
     return Background().submit(call).result() if threading.current_thread() is threading.main_thread() else call()
+
+
+def uninterrupted(call: Callable[[], None]) -> None:
+    """Make a call that must not be left half done. The first Ctrl-C or SIGTERM takes effect when it has ended."""
+    future = Background().submit(call)
+    try:
+        wait([future])
+    finally:
+        wait([future])
+    future.result()

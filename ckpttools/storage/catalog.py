@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from ckpttools.errors import CkptError, DamagedError, NotFoundError, StorageError
 from ckpttools.log import Log
+from ckpttools.storage.address import Url
+from ckpttools.storage.background import for_each
 from ckpttools.storage.remote import RemoteFile
 from ckpttools.storage.retry import retrying
 from ckpttools.storage.source import Blocks, ParseCache, SourceFile, removed_meanwhile
@@ -82,6 +84,15 @@ class Catalog:
             raise known
         return known
 
+    def list_ahead(self, folders: Iterable[Path]) -> None:
+        """List remote folders side by side, for a caller that is about to look into each."""
+
+        def attempt(folder: Path) -> None:
+            with suppress(CkptError):  # Whoever needs the listing meets the error.
+                self.listing(folder)
+
+        for_each({folder for folder in folders if isinstance(folder, Url) and not self.has_listed(folder)}, attempt)
+
     def has_listed(self, folder: Path) -> bool:
         return isinstance(self._listings.get(str(folder)), dict)
 
@@ -102,7 +113,9 @@ class Catalog:
         siblings = self._listings.get(str(path.parent))
         if isinstance(siblings, dict) and path.name in siblings:
             return removed_meanwhile(path)
-        return NotFoundError("not_found", f"{path} does not exist.", "Check the path.", path)
+        is_pattern = isinstance(path, Url) and not {*"*?"}.isdisjoint(path.key)
+        fix = "Name one key or prefix: patterns and `?versionId` are not taken." if is_pattern else "Check the path."
+        return NotFoundError("not_found", f"{path} does not exist.", fix, path)
 
 
 class Folder:

@@ -11,7 +11,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ckpttools.storage.background import copy_bytes, transfer_buffer
+from ckpttools.storage.background import copy_bytes, for_each, transfer_buffer
 from ckpttools.storage.source import SourceFile
 from ckpttools.storage.store import Reader, Status
 
@@ -144,9 +144,13 @@ def require_all_unchanged(files: Iterable[SourceFile]) -> None:
     for file in files:
         if file.is_remote:
             by_folder[file.catalog, file.path.parent].append(file)
-    for (catalog, folder), siblings in by_folder.items():
+
+    def require_unchanged(siblings: list[SourceFile]) -> None:
+        catalog, folder = siblings[0].catalog, siblings[0].path.parent
         now = catalog.fresh()
-        if siblings[1:] and catalog.has_listed(folder):
+        if catalog.has_listed(folder):
             now.status(folder)
         for file in siblings:
             file.require_version(now.status(file.path))
+
+    for_each(by_folder.values(), require_unchanged)

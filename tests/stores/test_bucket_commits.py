@@ -10,7 +10,7 @@ import torch
 
 import ckpttools
 from ckpttools.errors import CkptError, OutputError
-from tests.stores.proxy import DENIED, Answer, Stall, error, first
+from tests.stores.proxy import DENIED, EXPIRED, Answer, Stall, error, first
 from tests.support import CKPT, SAMPLES, assert_same_tensors, fingerprint, flip_bit, torchrun
 
 ZERO3 = SAMPLES / "trainer-zero3"
@@ -257,3 +257,51 @@ def test_ranks_share_a_job_and_replace_old_shards_through_the_bucket_alone(s3, t
     for backup in shared.glob("*.bak"):
         backup.unlink()
     assert fingerprint(shared) == fingerprint(tmp_path / "alone")
+
+
+@pytest.mark.parametrize("shard_size", ["20MB", None])
+def test_old_weights_stay_if_the_last_part_of_the_new_ones_is_refused(s3, proxy, tmp_path, shard_size):
+    for value, name in enumerate(("old", "new")):
+        (tmp_path / name).mkdir()
+        torch.save({key: torch.full((4_300_000,), float(value)) for key in "ab"}, tmp_path / name / "pytorch_model.bin")
+        (tmp_path / name / "config.json").write_text(json.dumps({"release": name}))
+    ckpttools.convert(tmp_path / "old", f"{s3.url}/out", max_shard_size=shard_size)
+    before, last = contents(s3), "2" if shard_size else "4"
+    proxy.rules.append(lambda request: EXPIRED if request.query.get("partNumber") == last else None)
+
+    with pytest.raises(OutputError, match="expired"):
+        ckpttools.convert(tmp_path / "new", f"{s3.url}/out", max_shard_size=shard_size, overwrite=True)
+    assert (contents(s3), s3.unfinished_uploads()) == (before, [])
+    proxy.rules.clear()
+    ckpttools.convert(tmp_path / "new", f"{s3.url}/out", max_shard_size=shard_size, overwrite=True)
+
+    assert ckpttools.diff(f"{s3.url}/out", tmp_path / "new").same
+
+
+def test_a_failure_after_old_weights_are_deleted_says_so(s3, proxy, model):
+    ckpttools.convert(model, f"{s3.url}/out", **SHARDS)
+    proxy.rules.append(lambda request: DENIED if publishes(request) else None)
+
+    with pytest.raises(OutputError, match=r"old weights in .* were deleted"):
+        ckpttools.convert(model, f"{s3.url}/out", overwrite=True)
+
+
+def test_a_claim_that_cannot_be_deleted_is_named_and_never_costs_the_output(s3, proxy, model):
+    proxy.rules.append(lambda request: DENIED if request.method == "DELETE" else None)
+    assert "could not be deleted" in ckpttools.convert(model, f"{s3.url}/out", **SHARDS).warnings[0]
+    proxy.rules.clear()
+    s3.delete(INDEX)
+
+    with pytest.raises(OutputError, match="already holds"):
+        ckpttools.convert(model, f"{s3.url}/out")
+
+    assert len(s3.names()) == 3
+
+
+def test_a_file_that_appears_under_a_shards_name_is_not_replaced(s3, model):
+    theirs = "out/model-00001-of-00003.safetensors"
+
+    with pytest.raises(OutputError, match="Something else"):
+        ckpttools.convert(model, f"{s3.url}/out", progress=lambda *_: s3.put(theirs, b"theirs"), **SHARDS)
+
+    assert contents(s3) == {theirs: b"theirs"}

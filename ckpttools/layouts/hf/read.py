@@ -12,6 +12,7 @@ from ckpttools.log import Log
 from ckpttools.models.model import Model, Origin
 from ckpttools.storage.catalog import Folder
 from ckpttools.tensors.lazy import TensorMap
+from ckpttools.tensors.many_files import read_each
 from ckpttools.wording import listed
 
 _TWO_SAVES = "The index and the shards are from different saves. Copy them again."
@@ -27,8 +28,8 @@ def read_index(index: Path, folder: Folder, log: Log) -> Model:
     tensors: TensorMap = {}
     metadata: dict[str, str] = {}
     kind, conflicts = "safetensors", set()
-    for file_name, path in paths.items():
-        shard = read_single_file(folder.catalog.file(path), log)
+    shards = read_each(list(paths.values()), lambda path: read_single_file(folder.catalog.file(path), log))
+    for (file_name, path), shard in zip(paths.items(), shards, strict=True):
         if strays := [name for name in shard.tensors if weight_map.get(name) != file_name]:
             message = f"{path} holds {listed(strays, 3)}, which {index.name} does not place there."
             raise MismatchError("bad_index", message, _TWO_SAVES, index)

@@ -29,6 +29,7 @@ class _MegatronRanks(Layout):
 
     def find(self, folder: Folder) -> list[Weights]:
         ranks = [child for child in folder.subfolders if RANK_FOLDER.fullmatch(child.name)]
+        folder.catalog.list_ahead(child.path for child in ranks)
         files = tuple(child.path / name for child in ranks for name in MODEL_FILES if name in child)
         return [Weights(self, folder.path, folder, files, folder)] if files else []
 

@@ -64,6 +64,7 @@ def read_universal(files: TagFiles, models: Sequence[ModelStates], reading: Read
     if sliced and len(mapping_of(model.entries.get("universal_checkpoint_info"))) < 2:
         raise _refusal(tag, "was joined from tensor-parallel slices without a record of how they were cut")
     names = [name for name, shape in shapes.items() if math.prod(shape)]
+    tag.catalog.list_ahead(master_path(tag, name).parent for name in names)
     if absent := [path for name in names if not tag.holds(path := master_path(tag, name))]:
         message = f"{tag.path} lacks the weights of {listed(path.parent.name for path in absent)}, such as {absent[0]}."
         raise NotFoundError("missing_file", message, _CONVERT_AGAIN, absent[0])
@@ -112,13 +113,16 @@ def _master(tag: Folder, name: str, shape: Shape | None) -> LazyTensor:
 
 
 def _require_agreement(masters: TensorMap, model: ModelStates, tag: Folder) -> None:
-    for name, master in masters.items():
-        copy, count = model.module.get(name), min(master.numel, _SAMPLE_ELEMENTS)
+    def compare(name: str) -> None:
+        master, copy = masters[name], model.module.get(name)
+        count = min(master.numel, _SAMPLE_ELEMENTS)
         if copy is not None and copy.shape == master.shape and not rounds_to(master, copy, 0, count):
             for tensor in (master, copy):  # Damage is the better explanation, if a CRC shows any.
                 to_array(tensor)
             message = f"{master_path(tag, name)} and {model.path.name} are from different saves."
             raise MismatchError("stale_shard", message, STALE_FIX, master_path(tag, name))
+
+    read_each(list(masters), compare)
 
 
 def _refusal(tag: Folder, problem: str) -> CkptError:

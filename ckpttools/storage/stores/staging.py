@@ -30,9 +30,9 @@ from ckpttools.log import Log
 from ckpttools.storage.retry import retrying
 from ckpttools.storage.sink import sync_folder
 from ckpttools.storage.store import STAGING_MARK, Manifest, Share, Transaction, completes_folder
-from ckpttools.storage.stores.mounts.claim import busy
 from ckpttools.storage.stores.mounts.probe import acts_like_a_bucket
 from ckpttools.storage.stores.mounts.transaction import on_mount
+from ckpttools.storage.writers import busy
 
 _CLAIM_TRIES = 20
 

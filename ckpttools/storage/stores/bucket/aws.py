@@ -61,6 +61,7 @@ def settings(url: Url, region: str | None) -> Settings:
     if is_virtual_hosted and f"://{bucket}." not in endpoint:
         endpoint = endpoint.replace("://", f"://{bucket}.", 1)
     config = {
+        "disable_bulk_delete": "true",  # Keys go one at a time anyway, and not every service has it.
         "region": region,
         "aws_endpoint_url_s3": endpoint,
         "virtual_hosted_style_request": str(is_virtual_hosted),

@@ -7,27 +7,26 @@ is stale once it has been watched for its lease without a change, or at once if 
 from __future__ import annotations
 
 import errno
-import hashlib
 import json
+import math
 import os
 import secrets
-import socket
 import threading
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from ckpttools.errors import OutputError
+from ckpttools.log import showing_progress
 from ckpttools.storage.address import Url
 from ckpttools.storage.store import VersionChangedError
 from ckpttools.storage.stores.bucket.objects import Objects
+from ckpttools.storage.writers import busy, is_running, this_machine
 
 _VERSION = 1
 _LEASE_SECONDS = 30
 _RENEWALS_PER_LEASE = 6
-_WATCH_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class Terms:
 class Claim:
     def __init__(self, objects: Objects, url: Url, destination: Url) -> None:
         self.url = url
-        self.terms = Terms(secrets.token_hex(16), _machine(), os.getpid())
+        self.terms = Terms(secrets.token_hex(16), this_machine(), os.getpid())
         self._objects = objects
         # Renewals come again anyway, and a job that is ending must not wait minutes for a bucket that is gone.
         self._hurried = Objects(is_patient=False)
@@ -64,7 +63,7 @@ class Claim:
         if stale is not None:
             self._require_dead(stale)
         if not self._write(self._objects, self.terms, stale, condition):
-            raise self._busy()
+            raise busy(self._destination)
         threading.Thread(target=self._keep_alive, daemon=True).start()
         return stale
 
@@ -72,17 +71,22 @@ class Claim:
         """Renew the claim with other terms. Raises if it is no longer ours."""
         self._renew(self._objects, changes)
 
-    def release(self, *, delete: bool) -> None:
-        """Stop renewing. A claim that stays tells the next writer what to clear away."""
+    def release(self, *, is_cleared: bool) -> None:
+        """Stop renewing. A claim that stays says that it is over, and what the next writer has to clear away."""
         self._ended.set()
         with self._lock:
             now, condition = read_claim(self._hurried, self.url)
             if now is None or now.writer != self.terms.writer:
                 return
-            if delete:
+            over = replace(now, machine="", lease_seconds=0, files=[] if is_cleared else now.files)
+            if not is_cleared:
+                self._write(self._hurried, over, now, condition)
+                return
+            try:
                 self._hurried.delete(self.url)
-            else:
-                self._write(self._hurried, replace(now, machine="", lease_seconds=0), now, condition)
+            except OSError:
+                self._write(self._hurried, over, now, condition)
+                raise
 
     def _renew(self, objects: Objects, changes: dict[str, Any]) -> None:
         with self._lock:
@@ -111,23 +115,22 @@ class Claim:
 
     def _require_dead(self, terms: Terms) -> None:
         if terms.machine == self.terms.machine:
-            if _is_running(terms.pid):
-                raise self._busy()
+            if is_running(terms.pid):
+                raise busy(self._destination)
             return
-        deadline = time.monotonic() + terms.lease_seconds
-        while time.monotonic() < deadline:
-            time.sleep(_WATCH_SECONDS)
-            if read_claim(self._objects, self.url)[0] != terms:
-                raise self._busy()
+        with showing_progress(
+            seconds := math.ceil(terms.lease_seconds), "seconds, to see if the claim's job lives"
+        ) as advance:
+            for _ in range(seconds):
+                time.sleep(1)
+                if read_claim(self._objects, self.url)[0] != terms:
+                    raise busy(self._destination)
+                advance(1)
 
     def _keep_alive(self) -> None:
         while not self._ended.wait(self.terms.lease_seconds / _RENEWALS_PER_LEASE):
             with suppress(OSError, OutputError):  # The writer looks at the claim before it publishes anything.
                 self._renew(self._hurried, {})
-
-    def _busy(self) -> OutputError:
-        message = f"Another ckpt process is writing {self._destination}."
-        return OutputError("output_busy", message, "Wait for it, or choose another output.", self._destination)
 
 
 def read_claim(objects: Objects, url: Url) -> tuple[Terms | None, object]:
@@ -150,19 +153,3 @@ def lost_claim(destination: Url) -> OutputError:
         f"The claim on {destination} was deleted, or another ckpt process took it over while this one was stalled."
     )
     return OutputError("output_busy", message, "Wait for that one, or choose another output.", destination)
-
-
-def _machine() -> str:
-    """Return a name for the processes whose ids mean the same as ours. Containers may share a host's name."""
-    try:
-        facts = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
-    except OSError:
-        facts = secrets.token_hex()
-    return hashlib.sha256((socket.gethostname() + facts).encode()).hexdigest()[:32]
-
-
-def _is_running(pid: int) -> bool:
-    try:
-        return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False

@@ -249,6 +249,11 @@ def _fault(error: Exception, facts: _Facts, cloud: _Cloud) -> ExplainedFailure:
             return ExplainedFailure(errno.EHOSTUNREACH, f"{facts.host} cannot be reached: {fault}", fix, "unreachable")
     if type(error).__name__ == "InvalidPathError" or re.search(r"EmptySegment|BadSegment", source):
         cause = "a key has an empty part, a part that is `.` or `..`, or a control character"
-        return ExplainedFailure(errno.EINVAL, cause, "Rename or delete that object.", "bad_key")
+        return ExplainedFailure(
+            errno.EINVAL,
+            cause,
+            "Look for `//` in a recursive listing of that prefix, and rename or delete that object.",
+            "bad_key",
+        )
     cause = f"the answer is not one that an object store gives ({type(error).__name__})"
     return ExplainedFailure(errno.EIO, cause, f"Check {cloud.endpoint} and HTTPS_PROXY.", "request_refused")

@@ -6,12 +6,10 @@ newer one every few seconds. The name says everything, since only listings are s
 
 from __future__ import annotations
 
-import hashlib
 import os
 import random
 import re
 import secrets
-import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -21,6 +19,7 @@ from pathlib import Path
 from ckpttools.errors import OutputError
 from ckpttools.log import Log
 from ckpttools.storage.stores.mounts.files import names_in, put
+from ckpttools.storage.writers import busy, is_running, this_machine
 
 RENEWAL_SECONDS = 10.0
 # How long another machine's sign must stay the same, by our own clock, for its writer to count as dead.
@@ -79,7 +78,7 @@ class Claim:
         _remove_signs(self.root, [old.name])
 
     def _new_sign(self, state: str) -> Path:
-        return self.root / f"{state}-{_machine()}-{os.getpid()}-{time.time_ns()}"
+        return self.root / f"{state}-{this_machine()}-{os.getpid()}-{time.time_ns()}"
 
 
 def claim(destination: Path, stem: Path, staging_folders: Callable[[], Sequence[Path]], log: Log) -> Claim:
@@ -107,11 +106,6 @@ def claim(destination: Path, stem: Path, staging_folders: Callable[[], Sequence[
     raise busy(destination)
 
 
-def busy(destination: Path) -> OutputError:
-    message = f"Another ckpt process is writing {destination}."
-    return OutputError("output_busy", message, "Wait for it, or choose another output.", destination)
-
-
 def is_held(root: Path) -> bool:
     return bool(_signs(root))
 
@@ -132,11 +126,11 @@ def _signs_of_life(root: Path, log: Log) -> list[str]:
         return []
     _, machine, process, made_ns = max((sign.split("-") for sign in signs), key=lambda fields: int(fields[3]))
     if time.time() - int(made_ns) / 1e9 < _EXPIRY_SECONDS:
-        if machine != _machine():
+        if machine != this_machine():
             log.note(f"{root} is claimed from another machine. Waiting up to {SILENCE_SECONDS:g} s for a sign of life.")
             if (later := _watch(root, signs)) != signs:
                 return later
-        elif _is_running(int(process)):
+        elif is_running(int(process)):
             return signs
     _remove_signs(root, signs)
     return _signs(root)
@@ -161,23 +155,3 @@ def _remove_signs(root: Path, signs: Sequence[str]) -> None:
         message = f"The mount refuses to delete files in {root}, so a job that failed could not be cleared up after."
         fix = "Allow deleting (for Mountpoint, mount with --allow-delete), or give the bucket's URL as the output."
         raise OutputError("write_failed", message, fix, root) from error
-
-
-def _is_running(process: int) -> bool:
-    try:
-        os.kill(process, 0)
-    except ProcessLookupError:
-        return False
-    except PermissionError:
-        pass
-    with suppress(OSError):  # A killed process keeps its number until its parent asks after it.
-        return not Path(f"/proc/{process}/stat").read_bytes().rpartition(b") ")[2].startswith(b"Z")
-    return True
-
-
-def _machine() -> str:
-    """Return a word that is equal for processes that see the same process numbers."""
-    facts = [socket.gethostname()]
-    with suppress(OSError):
-        facts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
