@@ -122,7 +122,11 @@ def _choose_tag(folder: Folder, tags: list[Weights], asked: str | None, plan: Re
 
 
 def _refuse_a_run(folder: Folder) -> None:
-    if saves := [save for save in find_saves(folder) if save.path != folder.path]:
+    # A plain loop's files are repaired like any others in a folder.
+    found = (
+        save for save in find_saves(folder) if save.folder or save.failure or save.framework.wrote_file(save.path.name)
+    )
+    if saves := [save for save in found if save.path != folder.path]:
         fix = RunCommand("Repair one of them: {}.", "repair", (saves[-1].path, "--output", "repaired"))
         raise UsageError(f"{folder.path} is a run of {len(saves)} checkpoints.", fix)
     if not any(name.endswith(TENSOR_SUFFIXES) for name in folder.names):

@@ -7,24 +7,27 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from ckpttools.errors import CkptError, DamagedError, NotFoundError, StorageError, UnsupportedError
-from ckpttools.formats.detect import read_torch_file
-from ckpttools.formats.tree import mapping_of
+from ckpttools.errors import CkptError, DamagedError, NotFoundError, StorageError
 from ckpttools.layouts import Weights, find_weights
-from ckpttools.models.file_roles import is_open_to_us, is_ordinary
+from ckpttools.models.file_roles import FileRole, file_role, is_open_to_us, is_ordinary
+from ckpttools.runs.file_saves import entries_of, kept_folders, optimizer_in, series_of, step_of
 from ckpttools.runs.framework import Framework, step_in, tags_among
 from ckpttools.runs.frameworks import FRAMEWORKS
 from ckpttools.runs.frameworks.deepspeed import DEEPSPEED
 from ckpttools.runs.frameworks.plain import PLAIN
 from ckpttools.runs.latest import latest_path, read_latest
 from ckpttools.storage.catalog import Folder
+from ckpttools.storage.retry import is_denied
 from ckpttools.wording import natural_order
 
 # Accelerate's automatic naming, Lightning and many loops save one level down.
 _SAVES_FOLDER = "checkpoints"
 _NUMBERED = re.compile(r"(?P<series>(step|checkpoint|epoch|iter)[-_]|global_step_?)[0-9]+")
 _BARE_TAG = re.compile(r"global_step[0-9]+")
+_TORCH_SUFFIXES = (".pt", ".pth", ".pt.tar", ".pth.tar")
+_LIGHTNING_KEY = "pytorch-lightning_version"
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class Save:
     tag_folder: Path | None = None
     failure: CkptError | None = None
     """Why it cannot be looked into."""
+    lacks_optimizer: bool = False
+    """True for a file that was meant to hold the weights alone."""
 
     @property
     def series(self) -> str | None:
@@ -56,7 +61,9 @@ def find_saves(folder: Folder) -> list[Save]:
         return [own]
     saves = _saves_in(folder)
     if not saves and folder.has_folder(_SAVES_FOLDER):
-        saves = _saves_in(folder.child(_SAVES_FOLDER))
+        saves = _saves_in(inner := folder.child(_SAVES_FOLDER)) or _file_saves(inner, admits_any_name=True)
+    if not saves and not find_weights(folder):  # Beside other saves or a model, such a file is part of those.
+        saves = _file_saves(folder, admits_any_name=True)
     with suppress(DamagedError, NotFoundError):  # The findings about `latest` report these.
         if (named := read_latest(folder)) and not folder.holds(gone := folder.path_named(named, latest_path(folder))):
             message = f"{latest_path(folder)} names {gone.name}, but there is no such folder."
@@ -79,7 +86,8 @@ def as_save(folder: Folder) -> Save | None:
 def run_around(save: Folder) -> Folder:
     """Return the folder that was given to the training as its output."""
     is_automatic = save.parent.name == _SAVES_FOLDER and re.fullmatch(r"checkpoint_[0-9]+", save.name)
-    return save.parent.parent if is_automatic else save.parent
+    is_logged = save.parent.name == _SAVES_FOLDER and re.match(r"version_[0-9]", save.parent.parent.name)
+    return save.parent.parent if is_automatic or is_logged else save.parent
 
 
 def numbered_folders(run: Folder) -> dict[int, Path]:
@@ -90,16 +98,59 @@ def numbered_folders(run: Folder) -> dict[int, Path]:
 
 def _saves_in(run: Folder) -> list[Save]:
     # A mended copy stands in for a checkpoint only when the user names it.
-    children = (child for child in run.subfolders if is_ordinary(child) and not child.name.startswith("repaired-"))
+    inside = (child for folder in (*kept_folders(run), run) for child in folder.subfolders)
+    children = (child for child in inside if is_ordinary(child) and not child.name.startswith("repaired-"))
     saves = list(filter(None, map(_child_save, children)))
     saves = [_like_its_siblings(save, iter(saves)) if save.framework is PLAIN else save for save in saves]
     frameworks = {save.framework for save in saves}
     others = {path for framework in frameworks for path in (*framework.final_model(run), *framework.retired(run))}
     saves = [save for save in saves if save.path not in others]
-    for name in (name for name in run.file_names if not name.startswith((".", "repaired-"))):
-        if framework := next((framework for framework in FRAMEWORKS if framework.wrote_file(name)), None):
-            saves.append(Save(step_in(name) or _step_in_file(run, name), run.path / name, framework))
+    return saves + _file_saves(run, admits_any_name=False)
+
+
+def _file_saves(run: Folder, *, admits_any_name: bool) -> list[Save]:
+    """Return the files that are a save each, with the kept ones before those that replaced them."""
+
+    def is_candidate(name: str) -> bool:
+        is_plain = admits_any_name and name.endswith(_TORCH_SUFFIXES) and file_role(name) is FileRole.WEIGHTS
+        return not name.startswith((".", "repaired-")) and (is_plain or _named_by(name) is not None)
+
+    folders = (*kept_folders(run), run)
+    files = [(folder, name) for folder in folders for name in folder.file_names if is_candidate(name)]
+    read = [(folder.path / name, _entries_if_readable(folder, name)) for folder, name in files]
+    whole = {series_of(path.name) for path, top in read if top and optimizer_in(top)}
+    saves = []
+    for path, top in read:
+        entries = top or {}
+        is_lightnings = _LIGHTNING_KEY in entries or "optimizer_states" in entries
+        is_plain = optimizer_in(entries) is not None and not is_lightnings
+        framework = PLAIN if is_plain else _named_by(path.name)
+        # A file that cannot be read is a save that was cut short, if others of its series are saves.
+        if framework or (top is None and series_of(path.name) in whole):
+            step = step_in(path.name) or step_of(entries) or 0
+            lacks_optimizer = _LIGHTNING_KEY in entries and "optimizer_states" not in entries
+            save = Save(step, path, framework or PLAIN, lacks_optimizer=lacks_optimizer)
+            saves.append(save if step or entries else replace(save, step=_step_of_unreadable(path, saves)))
     return saves
+
+
+def _named_by(name: str) -> Framework | None:
+    return next((framework for framework in FRAMEWORKS if framework.wrote_file(name)), None)
+
+
+def _entries_if_readable(folder: Folder, name: str) -> dict[Any, Any] | None:
+    try:
+        return entries_of(folder, name)
+    except StorageError as error:
+        if step_in(name) or is_denied(error):  # Doctor reports that of this file, and goes on to the others.
+            return None
+        raise
+
+
+def _step_of_unreadable(path: Path, earlier: list[Save]) -> int:
+    """Return a step just after that of the files which this one overwrote, or else the number in its name."""
+    steps = [save.step + 1 for save in earlier if save.path.name == path.name]
+    return max(steps) if steps else 0 if _named_by(path.name) else _last_number(path.name)
 
 
 def _child_save(child: Folder) -> Save | None:
@@ -157,10 +208,7 @@ def _step_of_tag(tag: Weights) -> int:
 
 
 def _step_in_file(folder: Folder, name: str) -> int:
-    with suppress(DamagedError, NotFoundError, UnsupportedError):
-        top = mapping_of(read_torch_file(folder.file(name)).tree)
-        return next((top[key] for key in ("global_step", "global_steps") if type(top.get(key)) is int), 0)
-    return 0
+    return step_of(entries_of(folder, name) or {}) or 0
 
 
 def _last_number(name: str) -> int:

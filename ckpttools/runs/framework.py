@@ -37,6 +37,10 @@ class History:
     steps_between_saves: int | None = None
     step: int | None = None
     """The one that a resume would count on from."""
+    is_reinforcement: bool = False
+    """True if rewards or a KL term are logged, so that the loss says nothing of health."""
+    nan_gradients_at_end: int = 0
+    """How many of the last entries have a gradient norm that is not finite."""
 
 
 class Framework:
@@ -81,6 +85,14 @@ class Framework:
         """Return the folders in a run that were saves until the framework's own rotation removed their weights."""
         return []
 
+    def fits_any_rank_count(self, folder: Folder) -> bool:
+        """Return True if the framework itself can load the save on any number of ranks."""
+        return False
+
+    def samples_per_rank(self, folder: Folder) -> int | None:
+        """Return one rank's share of the global batch, if the save tells it and the ranks differ only in their data."""
+        return None
+
     def history(self, folder: Folder) -> History:
         return History()
 
@@ -108,6 +120,13 @@ def tags_among(weights: list[Weights]) -> list[Weights]:
 
 def has_optimizer(folder: Folder, weights: list[Weights]) -> bool:
     return bool(tags_among(weights)) or any(name.startswith("optimizer") for name in folder.names)
+
+
+def has_portable_fsdp_state(folder: Folder) -> bool:
+    """Return True if Accelerate saved FSDP's state whole or through DCP, and not as each rank's own files."""
+    is_whole = "pytorch_model_fsdp.bin" in folder and "optimizer.bin" in folder
+    parts = ("pytorch_model_fsdp_0", "optimizer_0")
+    return is_whole or all(folder.has_folder(name) and ".metadata" in folder.child(name) for name in parts)
 
 
 def model_subfolders(folder: Folder) -> list[str]:

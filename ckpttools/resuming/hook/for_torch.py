@@ -6,27 +6,50 @@ import functools
 import inspect
 import io
 import os
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, Iterator
 
 from .buffered import PlainReader, access_failure
 from .patching import Call, Function, Patches, need
 from .paths import is_within
+from .plain_files import patch_plain
+from .precision import PrecisionCheck
 from .session import Session
 
 
 def patch_torch(torch: Any, patches: Patches, session: Session) -> None:
-    if not session.resuming:
-        return
-    _scale_learning_rate(need(need(torch, "optim"), "Optimizer"), patches, session)
+    if session.resuming:
+        _patch_for_resume(torch, patches, session)
+    patch_plain(torch, patches, session)
+
+
+def _patch_for_resume(torch: Any, patches: Patches, session: Session) -> None:
+    check = PrecisionCheck(torch, session) if session.settings.precision else None
+    _wrap_steps(need(need(torch, "optim"), "Optimizer"), patches, session, check)
     _retry_loads(torch, patches, session)
     _keep_saves_off_links(torch, patches, session)
     if session.settings.precision:
         _override_autocast(torch, patches, session.settings.precision)
 
 
-def _scale_learning_rate(optimizer_class: Any, patches: Patches, session: Session) -> None:
+@contextmanager
+def _scaled_rate(optimizer: Any, session: Session) -> Iterator[None]:
     """The factor holds only during `step()`. No scheduler and no checkpoint sees it, so it cannot compound."""
     factor = session.settings.lr_scale
+    rates = [(group, group.get("lr")) for group in optimizer.param_groups] if factor != 1 else []
+    if any(rate is None for _, rate in rates):
+        message = f"{type(optimizer).__name__} chooses its own learning rate, so there is none to scale."
+        session.refuse("no_learning_rate", message, "Pass `--lr-scale 1`.")
+    try:
+        for group, rate in rates:
+            group["lr"] = rate * factor
+        yield
+    finally:
+        for group, rate in rates:
+            group["lr"] = rate
+
+
+def _wrap_steps(optimizer_class: Any, patches: Patches, session: Session, check: PrecisionCheck | None) -> None:
     stepping = False
 
     def scaled(step: Function) -> Function:
@@ -34,21 +57,19 @@ def _scale_learning_rate(optimizer_class: Any, patches: Patches, session: Sessio
         def scaled_step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             nonlocal stepping
             session.require_loaded()
-            if stepping or factor == 1 or not session.loaded:
+            if stepping or not session.loaded:
                 return step(optimizer, *args, **kwargs)
-            rates = [(group, group.get("lr")) for group in optimizer.param_groups]
-            if any(rate is None for _, rate in rates):
-                message = f"{type(optimizer).__name__} chooses its own learning rate, so there is none to scale."
-                session.refuse("no_learning_rate", message, "Pass `--lr-scale 1`.")
+            if check:
+                check.conclude(may_run_later=True)
             stepping = True  # An optimizer may call its parent's step, or another optimizer's.
             try:
-                for group, rate in rates:
-                    group["lr"] = rate * factor
-                return step(optimizer, *args, **kwargs)
+                with _scaled_rate(optimizer, session):
+                    result = step(optimizer, *args, **kwargs)
             finally:
                 stepping = False
-                for group, rate in rates:
-                    group["lr"] = rate
+            if check:
+                check.conclude(may_run_later=False)
+            return result
 
         wrappers.add(scaled_step)
         return scaled_step

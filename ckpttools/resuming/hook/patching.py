@@ -22,7 +22,8 @@ class Patches:
 
     def around(self, owner: Any, name: str, *parameters: str) -> Callable[[Function], None]:
         """The decorated function gets the original and then its arguments, which must include `parameters`."""
-        original = need(owner, name)
+        planned = [value for known, same, value in self._planned if known is owner and same == name]
+        original = planned[-1] if planned else need(owner, name)
         if parameters:
             import inspect
 

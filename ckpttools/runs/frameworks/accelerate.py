@@ -5,7 +5,14 @@ from __future__ import annotations
 import re
 
 from ckpttools.layouts import Weights
-from ckpttools.runs.framework import Framework, ResumeSupport, has_optimizer, has_weights, model_subfolders
+from ckpttools.runs.framework import (
+    Framework,
+    ResumeSupport,
+    has_optimizer,
+    has_portable_fsdp_state,
+    has_weights,
+    model_subfolders,
+)
 from ckpttools.runs.frameworks.trainer import SIGNS_OF_TRAINER
 from ckpttools.storage.catalog import Folder
 
@@ -28,6 +35,9 @@ class _Accelerate(Framework):
             self.random_state_name(0, 1): bool(self.random_states(folder.names)),
         }
         return [name for name, is_there in present.items() if not is_there]
+
+    def fits_any_rank_count(self, folder: Folder) -> bool:
+        return has_portable_fsdp_state(folder)
 
     def random_state_name(self, rank: int, world_size: int) -> str:
         return f"random_states_{rank}.pkl"

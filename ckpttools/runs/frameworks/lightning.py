@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from ckpttools.layouts import LIGHTNING_STATE, Weights, lightning_step
-from ckpttools.runs.framework import Framework, tags_among
+from ckpttools.runs.framework import Framework, ResumeSupport, tags_among
 from ckpttools.storage.catalog import Folder
 
 
 class _Lightning(Framework):
     name = "lightning"
     title = "Lightning"
+    resume = ResumeSupport(controls_batch=False, saves_on_request=True, may_save_on_one_rank=True)
 
     def wrote(self, folder: Folder, weights: list[Weights]) -> bool:
         is_named = self.wrote_file(folder.catalog.real_path(folder.path).name)

@@ -1,16 +1,17 @@
-"""A loop of the user's own, which saves files of any name in numbered folders."""
+"""A loop of the user's own, which saves one file with its optimizer, or files of any name in numbered folders."""
 
 from __future__ import annotations
 
 from ckpttools.layouts import Weights
 from ckpttools.models.file_roles import FileRole, file_role, holds_weights
-from ckpttools.runs.framework import Framework, has_weights
+from ckpttools.runs.framework import Framework, ResumeSupport, has_weights
 from ckpttools.storage.catalog import Folder
 
 
 class _Plain(Framework):
     name = "plain"
     title = "a loop of the script's own"
+    resume = ResumeSupport(controls_batch=False, may_save_on_one_rank=True)
 
     def is_model_only(self, folder: Folder, weights: list[Weights]) -> bool:
         # A file of any other name may hold the optimizer too.

@@ -14,7 +14,14 @@ from ckpttools.formats.detect import read_torch_file
 from ckpttools.formats.tree import attributes_of
 from ckpttools.layouts import Weights, find_weights
 from ckpttools.log import Entry
-from ckpttools.runs.framework import Framework, History, ResumeSupport, has_optimizer, tags_among
+from ckpttools.runs.framework import (
+    Framework,
+    History,
+    ResumeSupport,
+    has_optimizer,
+    has_portable_fsdp_state,
+    tags_among,
+)
 from ckpttools.storage.catalog import Folder
 from ckpttools.storage.long_json import read_json_around
 
@@ -24,6 +31,7 @@ _ARGUMENTS = "training_args.bin"
 SIGNS_OF_TRAINER = (TRAINER_STATE, _ARGUMENTS, "rng_state.pth", "rng_state_0.pth")
 
 _WELL_ABOVE_ZERO = 0.01
+_SIGNS_OF_REINFORCEMENT = frozenset(("reward", "kl", "objective/kl", "objective/scores"))
 # fp16 skips this many steps, or a few less, while its loss scale settles.
 _SKIPPED_STEPS = 20
 
@@ -85,13 +93,31 @@ class _Trainer(Framework):
         # Where ZeRO-3 does not gather the weights, `save_model` writes a tag, from which Trainer cannot resume.
         return [tag.path for tag in tags_among(find_weights(run))] if _ARGUMENTS in run else []
 
+    def fits_any_rank_count(self, folder: Folder) -> bool:
+        return has_portable_fsdp_state(folder)
+
+    def samples_per_rank(self, folder: Folder) -> int | None:
+        arguments = _arguments(folder)
+        micro_batch, parts = arguments.get("per_device_train_batch_size"), arguments.get("gradient_accumulation_steps")
+        shares_batches = attributes_of(arguments.get("accelerator_config")).get("split_batches")
+        if shares_batches or arguments.get("parallelism_config") is not None:
+            return None
+        return micro_batch * parts if type(micro_batch) is int and type(parts) is int else None
+
     def history(self, folder: Folder) -> History:
         if TRAINER_STATE not in folder:
             return History()
         losses = _LossLog()
         state = read_json_around(folder.file(TRAINER_STATE), "log_history", losses.add)
         counts = {key: value for key, value in state.items() if type(value) is int}
-        return History(losses.points, folder.path / TRAINER_STATE, counts.get("save_steps"), counts.get("global_step"))
+        return History(
+            losses.points,
+            folder.path / TRAINER_STATE,
+            counts.get("save_steps"),
+            counts.get("global_step"),
+            losses.is_reinforcement,
+            losses.nan_gradients_at_end,
+        )
 
     def doubts(self, folder: Folder, step: int, history: History, optimizer_steps: dict[Path, int]) -> Iterator[Entry]:
         if not self.random_states(folder.names) and "scheduler.pt" in folder:
@@ -138,13 +164,19 @@ class _LossLog:
     def __init__(self) -> None:
         self.points: list[tuple[int, float]] = []
         self.last_norm = math.nan
+        self.is_reinforcement = False
+        self.nan_gradients_at_end = 0
         self._last_nonzero = 0.0
 
     def add(self, entry: object) -> None:
         if isinstance(entry, dict) and "loss" in entry and type(entry.get("step")) is int:
             loss, norm = _number(entry["loss"]), entry.get("grad_norm")
             self.last_norm = _number(norm)
-            is_masked = self._last_nonzero > _WELL_ABOVE_ZERO if norm is None else not math.isfinite(self.last_norm)
+            self.is_reinforcement |= not _SIGNS_OF_REINFORCEMENT.isdisjoint(entry)
+            has_nan_gradient = norm is not None and not math.isfinite(self.last_norm)
+            self.nan_gradients_at_end = self.nan_gradients_at_end + 1 if has_nan_gradient else 0
+            fell_to_zero = self._last_nonzero > _WELL_ABOVE_ZERO and not self.is_reinforcement
+            is_masked = fell_to_zero if norm is None else has_nan_gradient
             self.points.append((entry["step"], math.nan if loss == 0 and is_masked else loss))
             self._last_nonzero = loss or self._last_nonzero
 

@@ -1,0 +1,68 @@
+"""FSDP: a script's own precision policy, and an Accelerate loop's scheduler on another number of ranks."""
+
+from __future__ import annotations
+
+import glob
+import math
+import os
+import sys
+from typing import Any
+
+from .patching import Function, Patches
+from .session import Session, rank_and_world_size
+
+_POLICIES = ("MixedPrecision", "MixedPrecisionPolicy")
+_DTYPES = ("param_dtype", "reduce_dtype", "buffer_dtype", "output_dtype")
+
+
+def patch_policy(module: Any, patches: Patches, session: Session) -> None:
+    """A policy casts the weights without any autocast."""
+    precision = session.settings.precision
+    if not precision:
+        return
+
+    def init(original: Function, policy: Any, *args: Any, **kwargs: Any) -> None:
+        original(policy, *args, **kwargs)
+        torch = sys.modules["torch"]
+        for field in _DTYPES:
+            if getattr(policy, field, None) in (torch.float16, torch.bfloat16):
+                # Through the dict, since FSDP2's policy is frozen.
+                vars(policy)[field] = torch.bfloat16 if precision == "bf16" else torch.float32
+
+    for name in _POLICIES:
+        if hasattr(module, name):
+            patches.around(getattr(module, name), "__init__")(init)
+
+
+def follow_rank_count(accelerator: Any, session: Session) -> None:
+    """Call once an Accelerate loop has loaded its state, which FSDP has spread over however many ranks there are."""
+    if accelerator.distributed_type != "FSDP":
+        return
+    pattern = os.path.join(glob.escape(str(session.settings.checkpoint)), "random_states_*.pkl")
+    before, now = len(glob.glob(pattern)), rank_and_world_size()[1]
+    if before == now:
+        return
+    accelerator.step = 0  # A rank that is new has loaded no count of micro-batches, and all must agree.
+    for wrapper in accelerator._schedulers:
+        if wrapper.step_with_optimizer and not wrapper.split_batches:
+            _recount(wrapper.scheduler, before, now, session)
+    session.warn(
+        f"The checkpoint is for {before} ranks and the launch has {now}. The script's loop sets its own batch, so "
+        f"the global batch and the data position hold only if its batch per rank is now {before}/{now} of what it was."
+    )
+
+
+def _recount(scheduler: Any, before: int, now: int, session: Session) -> None:
+    """Accelerate steps a scheduler once for each rank. The count that gives the saved rate is the right one."""
+    rules = list(zip(scheduler.base_lrs, scheduler.lr_lambdas)) if hasattr(scheduler, "lr_lambdas") else []
+    for count in (scheduler.last_epoch * now // before, scheduler.last_epoch) if rules else ():
+        rates = (base * rule(count) for base, rule in rules)
+        if all(math.isclose(rate, saved, rel_tol=1e-3) for rate, saved in zip(rates, scheduler.get_last_lr())):
+            scheduler.last_epoch = count
+            return
+    session.refuse(
+        "rank_count_schedule",
+        f"The script's {type(scheduler).__name__} counts each step once per rank, and cannot go on from the saved rate "
+        f"on {now} in place of {before}.",
+        f"Launch {before}.",
+    )

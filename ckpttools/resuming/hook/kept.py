@@ -1,0 +1,77 @@
+"""Keeping the save that a script is about to overwrite or rotate away, in `_ckpt/kept-v1/N/` beside it."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from contextlib import suppress
+
+from .orders import last_order
+from .session import Session
+
+KEPT = ("_ckpt", "kept-v1")
+
+
+class KeptSaves:
+    """Of each series at most three stay: the previous one, the last that is known to be good, and the one after that.
+
+    Without the third, none might last long enough to become known. Nothing is ever copied.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._steps: dict[str, int] = {}
+
+    def note_written(self, path: str) -> None:
+        self._steps[path] = self._session.progress.step
+
+    def keep(self, path: str, *, by_link: bool = False) -> str | None:
+        """Move the save aside and return its new place. A link will do if it is replaced rather than written into."""
+        # A script that saves through a link means to reach the file behind it.
+        is_linked = os.path.islink(path) or (os.path.isfile(path) and os.stat(path).st_nlink > 1 and not by_link)
+        if is_linked or not (os.path.isfile(path) or os.path.isdir(path)):
+            return None
+        folder, name = os.path.split(path)
+        home = os.path.join(folder, *KEPT)
+        try:
+            numbers = sorted(int(name) for name in os.listdir(home) if name.isdigit()) if os.path.isdir(home) else []
+            holders = [os.path.join(home, str(number)) for number in numbers]
+            earlier = [os.path.join(holder, old) for holder in holders for old in os.listdir(holder)]
+            self._drop([old for old in earlier if series_of(os.path.basename(old)) == series_of(name)], path)
+            if shutil.disk_usage(folder).free < 2 * _size_of(path):
+                self._session.warn(f"The disk is too full for ckpt to keep earlier saves in {folder}.")
+                return None
+            place = os.path.join(home, str(max(numbers, default=0) + 1), name)
+            os.makedirs(os.path.dirname(place))
+            (os.link if by_link else os.rename)(path, place)
+        except OSError as error:
+            self._session.warn(f"An earlier save in {folder} could not be kept: {error.strerror}.")
+            return None
+        self._steps[place] = self._step_of(path)
+        self._session.emit("kept", path=os.path.realpath(place), step=self._steps[place])
+        return place
+
+    def put_back(self, place: str, path: str) -> None:
+        os.replace(place, path)
+        with suppress(OSError):
+            os.rmdir(os.path.dirname(place))
+
+    def _step_of(self, path: str) -> int:
+        return self._steps.get(path, 0)  # Any from before this launch is older than all of its own.
+
+    def _drop(self, earlier: list[str], newest: str) -> None:
+        sound_until = max(self._session.settings.step, int(last_order(self._session.folder, "sound") or 0))
+        saves = [*earlier, newest]
+        good = sum(self._step_of(path) <= sound_until for path in saves)
+        for path in set(earlier) - set(saves[max(good - 1, 0) : good + 1]):
+            shutil.rmtree(os.path.dirname(path))
+
+
+def series_of(name: str) -> str:
+    return re.sub(r"\d+", "0", name)
+
+
+def _size_of(path: str) -> int:
+    files = [os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names] or [path]
+    return sum(map(os.path.getsize, files))

@@ -1,0 +1,200 @@
+"""A loop in plain torch: what it saves with `torch.save` and loads with `torch.load`."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from contextlib import suppress
+from typing import Any
+
+from .for_plain import PlainLoop
+from .kept import KeptSaves, series_of
+from .patching import Call, Function, Patches
+from .paths import in_new_run, is_one_save, is_within, run_around
+from .session import Session
+
+STEP_KEYS = ("global_step", "global_steps", "step", "steps", "iter_num", "iteration", "iter")
+"""Doctor's, so that both count the same steps."""
+
+
+def patch_plain(torch: Any, patches: Patches, session: Session) -> None:
+    is_resumed = session.settings.framework == "plain"
+    if session.resuming and not is_resumed:
+        return
+    loop = PlainLoop(torch, patches, session)
+    patches.around(torch, "save", "obj", "f")(_Saves(loop, session).save)
+    if is_resumed:
+        _hand_back_the_checkpoint(torch, patches, session)
+        return
+
+    @patches.around(torch, "load", "f")
+    def load(original: Function, f: Any, *args: Any, **kwargs: Any) -> Any:
+        state = original(f, *args, **kwargs)
+        path = None if loop.is_off else _path_of(f)
+        if path is not None and _optimizer_in(state) is not None:
+            loop.note_own_resume(_save_and_run(path)[1], _step_in(state))
+        return state
+
+
+class _Saves:
+    def __init__(self, loop: PlainLoop, session: Session) -> None:
+        self._loop = loop
+        self._session = session
+        self._kept = KeptSaves(session)
+        self._newest: tuple[str, str] | None = None
+        """The last save's path as the script named it, and as it was written."""
+        self._follows_renames = False
+
+    def save(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        session = self._session
+        if self._loop.is_off and not session.resuming:
+            return original(*args, **kwargs)
+        call = Call(original, *args, **kwargs)
+        asked, is_by_name = _path_of(call.arguments["f"]), isinstance(call.arguments["f"], (str, os.PathLike))
+        if asked is None:
+            return call()
+        path, has_optimizer = asked, _optimizer_in(call.arguments["obj"]) is not None
+        if session.resuming and is_by_name and in_new_run(asked, session.settings) is not None:
+            if has_optimizer or os.path.exists(asked):
+                session.require_loaded()
+            path = call.arguments["f"] = os.path.abspath(session.redirect(asked))
+            if os.path.realpath(path) != os.path.realpath(asked):
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+        is_watched = has_optimizer and self._loop.confirm()
+        if has_optimizer and (is_watched or session.resuming):
+            self._newest = asked, path
+            self._follow_renames()
+        if not is_watched:
+            return call()
+        checkpoint, run = _save_and_run(path)
+        with session.saving(checkpoint, run, on_all_ranks=False):
+            if checkpoint != path:
+                return call()
+            if not is_by_name:
+                session.warn(f"The script opens {path} itself, so ckpt cannot keep a save that this overwrites.")
+                return call()
+            return self._keep_and_save(path, call)
+
+    def _keep_and_save(self, path: str, save: Call) -> Any:
+        place = self._kept.keep(path)
+        try:
+            result = save()
+        except BaseException as error:
+            if place is None:
+                raise
+            self._kept.put_back(place, path)
+            if not isinstance(error, (OSError, RuntimeError)):
+                raise
+            result = save()  # Over the old file, as the script would alone: a quota may leave no room for both.
+        else:
+            if place is not None:
+                with suppress(OSError):
+                    shutil.copymode(place, path)
+        self._kept.note_written(path)
+        return result
+
+    def _follow_renames(self) -> None:
+        """A careful script saves under a temporary name, and renames that over the last save."""
+
+        def rename(original: Function, src: Any, dst: Any, **kwargs: Any) -> Any:
+            if kwargs or self._newest is None or _path_of(src) != self._newest[0] or _path_of(dst) is None:
+                return original(src, dst, **kwargs)
+            written, target = self._newest[1], os.path.abspath(self._session.redirect(dst))
+            self._newest = None
+            if self._loop.is_off or _save_and_run(target)[0] != target:
+                return original(written, target)
+            with self._session.saving(*_save_and_run(target), on_all_ranks=False):
+                self._kept.keep(target, by_link=True)
+                original(written, target)
+            return self._kept.note_written(target)
+
+        if not self._follows_renames:
+            self._follows_renames, patches = True, Patches()
+            patches.around(os, "rename")(rename)
+            patches.around(os, "replace")(rename)
+            patches.apply()
+
+
+def _hand_back_the_checkpoint(torch: Any, patches: Patches, session: Session) -> None:
+    checkpoint = str(session.settings.checkpoint)
+    was_read = False
+
+    @patches.around(torch, "load", "f")
+    def load(original: Function, f: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal was_read
+        asked = _path_of(f)
+        moved = asked and _place_now(asked, session)
+        if not asked or not moved:
+            return original(f, *args, **kwargs)
+        chosen = None if session.loaded else _in_checkpoint(moved, session)
+        if chosen is None:
+            return original(moved if moved != asked and os.path.exists(moved) else f, *args, **kwargs)
+        state = original(chosen, *args, **kwargs)
+        if chosen != moved:
+            tells_step = isinstance(state, dict) and any(key in state for key in STEP_KEYS)
+            if not tells_step and re.findall(r"\d+", chosen) != re.findall(r"\d+", moved):
+                # The script can have its step only from the name that it asked for.
+                session.refuse(
+                    "other_checkpoint",
+                    f"The script asked for {asked}, not for {os.path.basename(checkpoint)}.",
+                    "Name a checkpoint of the run in the script's own flag for resuming, in the command after `--`.",
+                )
+            session.warn(f"The script asked for {asked} and was given {chosen}.")
+        was_read, session.other_load = True, "the checkpoint without its optimizer's state"
+        return state
+
+    @patches.around(torch.optim.Optimizer, "load_state_dict")
+    def load_state_dict(original: Function, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if was_read and not session.loaded:
+            session.require_rank_count()
+            session.loaded = True
+        return result
+
+
+def _place_now(path: str, session: Session) -> str | None:
+    """Where a file belongs in the new run. Only its folder is resolved, as the file may be a link to the old run."""
+    folder = in_new_run(os.path.dirname(path), session.settings)
+    return folder and os.path.join(folder, os.path.basename(path))
+
+
+def _in_checkpoint(path: str, session: Session) -> str | None:
+    """The file of the chosen checkpoint that stands for `path`, if that is any checkpoint's."""
+    checkpoint = str(session.settings.checkpoint)
+    if is_within(path, checkpoint):
+        return path
+    save, inside = os.path.split(path) if os.path.isdir(checkpoint) else (path, "")
+    name, chosen = os.path.basename(save), os.path.basename(checkpoint)
+    is_alike = name in session.settings.checkpoint_names or series_of(name) == series_of(chosen)
+    if not is_alike or os.path.dirname(save) != os.path.dirname(checkpoint):
+        return None
+    return os.path.join(checkpoint, inside) if inside else checkpoint
+
+
+def _path_of(file: Any) -> str | None:
+    name = file if isinstance(file, (str, os.PathLike)) else getattr(file, "name", None)
+    return os.path.abspath(os.fsdecode(name)) if isinstance(name, (str, os.PathLike)) else None
+
+
+def _save_and_run(path: str) -> tuple[str, str]:
+    """The save that a file is or belongs to, and the run that holds that."""
+    folder = os.path.dirname(path)
+    save = folder if is_one_save(os.path.realpath(folder)) else path
+    return save, run_around(save)
+
+
+def _optimizer_in(state: Any) -> Any:
+    values = [state, *state.values()] if isinstance(state, dict) else []
+    items = (item for value in values for item in (value[:8] if isinstance(value, list) else [value]))
+    return next((item for item in items if isinstance(item, dict) and "state" in item and "param_groups" in item), None)
+
+
+def _step_in(state: Any) -> int:
+    recorded = [state[key] for key in STEP_KEYS if type(state.get(key)) is int]
+    parameters = _optimizer_in(state)["state"]
+    first = list(parameters.values())[:4] if isinstance(parameters, dict) else []
+    counts = (part.get("step", 0) for part in first if isinstance(part, dict))
+    with suppress(TypeError, ValueError, RuntimeError):  # A file can hold anything under these names.
+        return int(recorded[0] if recorded else max(map(int, counts), default=0))
+    return 0

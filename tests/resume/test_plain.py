@@ -1,0 +1,83 @@
+"""Loops in plain torch that overwrite one file."""
+
+import os
+
+import pytest
+import torch
+
+import ckpttools
+from tests.resume.launching import OldRun, assert_carries_on, assert_rescued, launch, python, steps
+
+HEALTHY = ("--precision", "bf16", "--growth", 0, "--stop", 30)
+
+
+@pytest.fixture(scope="module")
+def old(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plain")
+    status, _ = launch("run", "--json", "--", *python("torch", *HEALTHY, "--output_dir", "old"), cwd=folder)
+    assert status == 0
+    return OldRun(folder / "old")
+
+
+def test_doctor_sees_the_save_that_was_overwritten(old):
+    saves = ckpttools.doctor(old.path).checkpoints
+
+    assert [(save.step, save.framework, save.status) for save in saves[-2:]] == [(n, "plain", "good") for n in (20, 30)]
+    assert saves[-1].path == old.path / "ckpt.pt"
+    assert torch.load(saves[-2].path)["iter_num"] == 20
+
+
+def test_a_kept_save_is_handed_back_with_the_new_rate_and_precision(old, tmp_path):
+    options = ["--step", 20, "--fp32", "--lr-scale", 0.5]
+
+    new = old.resume(tmp_path / "new", options, python("torch", *HEALTHY, "--resume", 1))
+
+    assert_carries_on(new, old, 20, rate=0.5, dtype="float32")
+    assert torch.load(tmp_path / "new/ckpt.pt")["iter_num"] == 30
+
+
+@pytest.mark.parametrize(
+    ("flags", "code"), [((), "not_resumed"), (("--resume", 1, "--style", "own_half"), "precision_not_applied")]
+)
+def test_a_script_that_cannot_do_as_asked_is_stopped_before_its_first_update(old, tmp_path, flags, code):
+    status, result = old.try_resume(tmp_path / "new", ["--step", 20, "--fp32"], python("torch", *HEALTHY, *flags))
+
+    assert (status, result["error"]["code"]) == (1, code)
+    assert not (tmp_path / "new/steps.jsonl").exists()
+
+
+def test_auto_rescues_in_place_a_loop_that_renames_over_its_last_save(tmp_path):
+    script = python("torch", "--resume", 1, "--style", "rename", "--output_dir", "out")
+
+    status, result = launch("run", "--auto", "--in-place", "--json", "--", *script, cwd=tmp_path)
+
+    assert (status, result["outcome"]) == (0, "finished")
+    assert len(result["attempts"]) > 1
+    assert_rescued(steps(tmp_path / "out"))
+    assert torch.load(tmp_path / "out/ckpt.pt")["iter_num"] == 80
+    assert len(list(tmp_path.glob("out/_ckpt/kept-v1/*/*"))) <= 3
+
+
+def test_a_loop_with_two_optimizers_is_left_alone(tmp_path):
+    script = python("torch", *HEALTHY, "--style", "two_optimizers", "--output_dir", "out")
+
+    status, result = launch("run", "--auto", "--json", "--", *script, cwd=tmp_path)
+
+    assert (status, len(result["attempts"])) == (0, 1)
+    assert "several optimizers" in " ".join(result["warnings"])
+    assert not (tmp_path / "out/_ckpt/kept-v1").exists()
+
+
+def test_numbered_files_are_saves_and_one_that_was_cut_short_is_bad(tmp_path):
+    model = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for epoch in (1, 2, 3):
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+        torch.save({"net": model.state_dict(), "adam": optimizer.state_dict()}, tmp_path / f"epoch{epoch}.pth")
+    torch.save(model.state_dict(), tmp_path / "final.pth")
+    os.truncate(tmp_path / "epoch3.pth", 500)
+
+    saves = ckpttools.doctor(tmp_path).checkpoints
+
+    assert [(save.step, save.status) for save in saves] == [(1, "good"), (2, "good"), (3, "bad")]
