@@ -36,7 +36,8 @@ def plot_run(report: RunReport) -> list[str]:
     for step, save in sorted(saves, key=lambda item: item[1].status == "bad"):
         axis[column_of(step)] = "X" if save.status == "bad" else "o"
     lines.append(f"{'+':>{_MARGIN}}{''.join(axis)}")
-    legend = [f"{mark} {meaning}" for mark, meaning in _MEANINGS.items() if any(mark in line for line in lines)]
+    drawn = {mark for line in lines if not line.startswith("loss") for mark in line}
+    legend = [f"{mark} {meaning}" for mark, meaning in _MEANINGS.items() if mark in drawn]
     legend += [] if report.onset is None else [f": onset at {report.onset}"]
     left = f"step {first}"
     lines.append(f"{'':{_MARGIN}}{left}{last:>{max(1, _COLUMNS - len(left))}}")

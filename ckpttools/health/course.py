@@ -50,7 +50,7 @@ class Course:
         self._watched, self.findings = _watched_around(place, is_one_save)
         self._saves: list[tuple[Save, SaveCourse]] = []
         self._log = History()
-        self._sharing_log: list[tuple[Save, SaveCourse, int]] = []
+        self._sharing_log: list[tuple[Save, SaveCourse, int, _BadEnd | None]] = []
         self._onsets: dict[Path, int] = {}
 
     def add(self, save: Save, history: History) -> SaveCourse:
@@ -64,7 +64,9 @@ class Course:
             if not _continues(history, self._log):
                 self._judge_by_log()
             self._log = history
-            self._sharing_log.append((save, course, len(history.losses)))
+            own_end = self._bad_end(history, FOR_A_STOP, is_watched=seen is not None)
+            spike = own_end if own_end and own_end.code == "loss_spike" else None
+            self._sharing_log.append((save, course, len(history.losses), spike))
         return course
 
     def finish(self) -> None:
@@ -74,7 +76,7 @@ class Course:
             self._judge_by_watch()
         for save, course in self._saves:
             if course.seen and (fault := course.seen.fault):
-                self._onsets[save.path] = min(fault.onset, self._onsets.get(save.path, fault.onset))
+                self._onsets.setdefault(save.path, fault.onset)
                 if all(entry.level != "error" for entry in course.findings):
                     message = f"{save.path} was saved after the training began to die at step {fault.onset}: "
                     course.findings = [Entry("error", fault.code, f"{message}{fault.message}.", GO_BACK, save.path)]
@@ -103,9 +105,13 @@ class Course:
         sharing, self._sharing_log = self._sharing_log, []
         is_watched = bool(sharing) and sharing[-1][1].seen is not None
         for level, end in self._bad_ends(self._log, is_watched):
-            for save, course, entries in sharing if level == "error" else sharing[-1:]:
+            for save, course, entries, _ in sharing if level == "error" else sharing[-1:]:
                 if entries > end.entry:
                     self._blame(save, course, level, end, self._log.file)
+        # The run got over these, but they hold the weights of a high spike.
+        for save, course, _, spike in sharing[:-1]:
+            if spike and not course.findings:
+                self._blame(save, course, "error", spike, save.path)
 
     def _judge_by_watch(self) -> None:
         for level, end in self._bad_ends(History(self.losses), True):
@@ -123,17 +129,21 @@ class Course:
 
     def _bad_ends(self, log: History, is_watched: bool) -> Iterator[tuple[str, _BadEnd]]:
         """Yield at most one, as an error or a warning."""
+        bar = FOR_A_STOP if is_watched and self._as_the_watch else FOR_A_SAVE
+        if end := self._bad_end(log, bar, is_watched=is_watched):
+            yield "error", end
+        elif is_watched and self._watched.judges_level and (end := self._bad_end(log, FOR_A_SAVE, is_watched=False)):
+            yield "warning", end
+
+    def _bad_end(self, log: History, bar: Bar, *, is_watched: bool) -> _BadEnd | None:
+        """Judge a log, from the last level on that the watch took as normal."""
         judges_level = not log.is_reinforcement and (self._watched.judges_level or not is_watched)
         reached = log.losses[-1][0] if log.losses else 0
         since = max((step for step in self._watched.new_levels if is_watched and step <= reached), default=0)
-        bar = FOR_A_STOP if is_watched and self._as_the_watch else FOR_A_SAVE
-        if end := _bad_end(log, bar if judges_level else None, since):
-            yield "error", end
-        elif is_watched and judges_level and (end := _bad_end(log, FOR_A_SAVE, 0)):
-            yield "warning", end
+        return _find_bad_end(log, bar if judges_level else None, since)
 
 
-def _bad_end(log: History, bar: Bar | None, since: int) -> _BadEnd | None:
+def _find_bad_end(log: History, bar: Bar | None, since: int) -> _BadEnd | None:
     steps, values = [step for step, _ in log.losses], [loss for _, loss in log.losses]
     rise = bar and find_divergence(values, bar, bisect_left(steps, since) if since else 0)
     if (entry := find_nan_onset(values)) is not None:

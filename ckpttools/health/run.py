@@ -142,7 +142,12 @@ def _judge(
         state: FolderState = examine(subject, quick=quick, advance=advance)  # type: ignore[arg-type]
         history, problems = read_history(save)
         state.findings += problems
-        parts.append((judge_save(save, state, history, scales, is_model_only=is_model_only), course.add(save, history)))
+        parts.append(
+            (
+                judge_save(save, state, history, scales, is_model_only=is_model_only or save.lacks_optimizer),
+                course.add(save, history),
+            )
+        )
     course.finish()
     return [with_course(verdict, part) for verdict, part in parts]
 

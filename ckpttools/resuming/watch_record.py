@@ -92,7 +92,8 @@ def _judged(save: SeenSave, watch: Watch, fault: Fault | None) -> SeenSave:
     if save.launch == watch.launch:
         return replace(save, fault=fault if fault and save.step >= fault.onset else None)
     shared = min(save.shared_until, watch.began_at)
-    return replace(save, shared_until=shared, fault=save.fault or (fault if fault and shared >= fault.onset else None))
+    is_late = fault is not None and fault.onset <= shared and fault.onset < watch.began_at
+    return replace(save, shared_until=shared, fault=save.fault or (fault if is_late else None))
 
 
 def _worth_keeping(saves: list[SeenSave], run: Path) -> list[SeenSave]:

@@ -32,7 +32,7 @@ def bad_steps(run):
     ("losses", "logged", "bad"),
     [
         pytest.param(FALLING[:20] + [4.0] * 10, {}, [21, 25, 30], id="a lasting rise"),
-        pytest.param(FALLING[:20] + [4.0] * 5 + FALLING[25:], {}, [], id="a spike that passed"),
+        pytest.param(FALLING[:20] + [0.95] * 5 + FALLING[25:], {}, [], id="a swell that passed"),
         pytest.param(FALLING[:20] + [10.0**n for n in range(10)], {}, [21, 25, 30], id="an explosion"),
         pytest.param(FALLING[:20] + [40.0] + [math.nan] * 9, {}, [21, 25, 30], id="a leap and then NaN"),
         pytest.param([1.5] + [11.0] * 29, {}, [20, 21, 25, 30], id="a blow-up at the start"),
@@ -54,6 +54,13 @@ def test_a_save_left_from_before_a_rollback_does_not_condemn_the_new_ones(tmp_pa
     save(tmp_path, FALLING, [25])
 
     assert bad_steps(tmp_path) == [30]
+
+
+def test_a_high_spike_that_passed_condemns_only_the_saves_within_it(tmp_path):
+    save(tmp_path, FALLING[:20] + [4.0] * 5 + FALLING[25:], [20, 25, 30])
+
+    assert bad_steps(tmp_path) == [25]
+    assert ckpttools.doctor(tmp_path).onset is None
 
 
 def test_noise_alone_is_no_divergence():
