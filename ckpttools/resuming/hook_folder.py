@@ -5,15 +5,33 @@ from __future__ import annotations
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckpttools.resuming import hook
 from ckpttools.resuming.command import flag_that_skips_hook
-from ckpttools.resuming.hook.settings import EVENTS_FOLDER, RANKS_FOLDER, Settings, write_settings
+from ckpttools.resuming.hook.settings import (
+    CLAIMS_FOLDER,
+    EVENTS_FOLDER,
+    ORDERS_FILE,
+    PULSES_FOLDER,
+    RANKS_FOLDER,
+    STACKS_FOLDER,
+    Settings,
+    write_settings,
+)
 from ckpttools.resuming.processes import read_proc
+
+
+class RankPulse(NamedTuple):
+    life: int
+    """Grows while the rank steps or works."""
+    phase: str
+    usual_seconds: float | None
+    """None in a phase of a kind that the rank has not been through."""
 
 
 class HookFolder:
@@ -22,12 +40,13 @@ class HookFolder:
         self.settings = settings
         self._bytes_read: dict[str, int] = {}
         source = Path(hook.__file__).parent
-        for name in ("ckpt_hook", EVENTS_FOLDER, RANKS_FOLDER):
+        for name in ("ckpt_hook", EVENTS_FOLDER, RANKS_FOLDER, PULSES_FOLDER, STACKS_FOLDER, CLAIMS_FOLDER):
             (path / name).mkdir(parents=True)
         for module in source.glob("*.py"):
             target = "sitecustomize.py" if module.name == "bootstrap.py" else f"ckpt_hook/{module.name}"
             shutil.copyfile(module, path / target)
         write_settings(str(path), settings)
+        (path / ORDERS_FILE).write_text("\n")  # With a block of its own, it takes orders on a full disk too.
 
     def environment(self) -> dict[str, str]:
         python_path = os.pathsep.join(filter(None, (str(self.path), os.environ.get("PYTHONPATH"))))
@@ -46,7 +65,38 @@ class HookFolder:
                     event = json.loads(line)
                 except ValueError:  # A full disk cut it short.
                     continue
-                yield event
+                yield event | {"process": path.stem}
+
+    def order(self, line: str) -> bool:
+        """Tell the ranks on all nodes; `hook/orders.py` lists the lines. Returns whether it could be written."""
+        try:
+            with (self.path / ORDERS_FILE).open("a") as file:
+                file.write(f"{line}\n")
+        except OSError:
+            return False
+        return True
+
+    def pulses(self) -> list[RankPulse]:
+        """Empty unless all can be read."""
+        try:
+            return [RankPulse(**json.loads(path.read_bytes())) for path in self._files(PULSES_FOLDER)]
+        except (OSError, ValueError):
+            return []
+
+    def stacks_of(self, rank: int) -> str:
+        try:
+            return (self.path / STACKS_FOLDER / str(rank)).read_text(errors="replace")
+        except OSError:
+            return ""
+
+    def is_writable(self) -> bool:
+        try:
+            with tempfile.TemporaryFile(dir=self.path, buffering=0) as file:
+                file.write(b"\n")
+                os.fsync(file.fileno())
+        except OSError:
+            return False
+        return True
 
     def has_events(self) -> bool:
         return bool(self._files(EVENTS_FOLDER))

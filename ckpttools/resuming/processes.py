@@ -29,6 +29,20 @@ def read_proc(pid: int, name: str) -> bytes:
         return b""
 
 
+def name_of(pid: int) -> str:
+    return os.fsdecode(read_proc(pid, "comm")).strip()
+
+
+def state_of(pid: int) -> str:
+    """The kernel's letter, such as T for a stopped process. Empty if it is gone."""
+    return read_proc(pid, "stat").rpartition(b")")[2].lstrip()[:1].decode()
+
+
+def catches(pid: int, number: int) -> bool:
+    mask = read_proc(pid, "status").partition(b"SigCgt:")[2].split()[:1]
+    return bool(mask and int(mask[0], 16) >> (number - 1) & 1)
+
+
 class Family:
     """The processes of one launch. `leader` heads a session of its own, and `token` is in its environment."""
 

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
-from typing import Any
+import weakref
+from contextlib import nullcontext
+from typing import Any, Callable
 
 from .batch import fit_batch
+from .claim import is_retried_for_memory
 from .deepspeed_state import load_in_any_precision
+from .extra_save import extra_save, renumbered
 from .models import adapt_model
 from .patching import Call, Function, MisfitError, Patches, need
 from .paths import in_new_run, is_one_save, run_around
 from .progress import scale_of_engine
 from .session import Session
+from .skipping import engine_without_update
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _TIED_TO_PRECISION = ("bfloat16", "amp", "torch_autocast", "data_types", "communication_data_type")
@@ -29,6 +35,10 @@ def precision_of_engine(engine: Any) -> str:
     return "fp16" if engine.fp16_enabled() else "bf16" if engine.bfloat16_enabled() else "fp32"
 
 
+def _comes_after_own_loop(session: Session) -> bool:
+    return session.has_begun and not session.in_trainer and not is_retried_for_memory()
+
+
 def patch_config(module: Any, patches: Patches, session: Session) -> None:
     settings = session.settings
     config_class = need(module, "DeepSpeedConfig")
@@ -36,6 +46,9 @@ def patch_config(module: Any, patches: Patches, session: Session) -> None:
 
         @patches.around(config_class, "_initialize_params")
         def initialize(original: Function, config: Any, fields: dict[str, Any]) -> None:
+            if session.has_finished or _comes_after_own_loop(session):
+                original(config, fields)
+                return
             # Copies, so that the script's own dict stays as it was. `_param_dict` is what checkpoints record.
             fields, config._param_dict = dict(fields), dict(config._param_dict)
             set_precision(fields, str(settings.precision))
@@ -47,6 +60,8 @@ def patch_config(module: Any, patches: Patches, session: Session) -> None:
         @patches.around(config_class, "_set_batch_related_parameters")
         def set_batch(original: Function, config: Any) -> None:
             original(config)
+            if _comes_after_own_loop(session):
+                return
             asked = config.script_micro_batch = config.train_micro_batch_size_per_gpu
             micro_batch, accumulation = fit_batch(session, asked, config.gradient_accumulation_steps)
             sizes = dict(
@@ -61,7 +76,10 @@ def patch_zero_init(module: Any, patches: Patches, session: Session) -> None:
     if session.settings.precision:
 
         @patches.around(need(module, "InsertPostInitMethodToModuleSubClasses"), "_set_dtype")
-        def set_dtype(original: Function, context: Any, *_: Any, **__: Any) -> None:
+        def set_dtype(original: Function, context: Any, *args: Any, **kwargs: Any) -> None:
+            if session.has_finished or _comes_after_own_loop(session):
+                original(context, *args, **kwargs)
+                return
             torch = sys.modules["torch"]
             context.dtype = torch.bfloat16 if session.settings.precision == "bf16" else torch.float32
 
@@ -74,6 +92,10 @@ def patch_engine(module: Any, patches: Patches, session: Session) -> None:
     @patches.around(engine_class, "__init__", "model")
     def init(original: Function, *args: Any, **kwargs: Any) -> None:
         call = Call(original, *args, **kwargs)
+        config = getattr(call.arguments.get("config_class"), "_param_dict", {})
+        if not session.in_trainer and (call.arguments.get("optimizer") is not None or "optimizer" in config):
+            session.set_up_own_loop()
+            session.arguments.update(_settings_of(config))
         adapt_model(call.arguments["model"], session)
         with session.setting_up():
             call()
@@ -90,8 +112,12 @@ def patch_engine(module: Any, patches: Patches, session: Session) -> None:
         else:
             checkpoint = os.path.join(folder, f"global_step{engine.global_steps}" if tag is None else str(tag))
             run = os.path.dirname(checkpoint)
+        is_outermost = not session.in_trainer and not session.is_saving
         with session.saving(checkpoint, run):
-            return call()
+            result = call()
+        if is_outermost:
+            _repeat_save(engine, checkpoint, call.arguments, session)
+        return result
 
     _watch_steps(engine_class, patches, session)
     if session.resuming:
@@ -110,18 +136,54 @@ def patch_engine(module: Any, patches: Patches, session: Session) -> None:
         _check_micro_batch(engine_class, patches, session)
 
 
+def _settings_of(config: dict[str, Any]) -> dict[str, Any]:
+    settings = {"gradient_clipping": config.get("gradient_clipping")}
+    for part in ("optimizer", "scheduler"):
+        fields = config.get(part) or {}
+        settings.update({f"{part}.{name}": value for name, value in fields.get("params", {}).items()})
+        settings.update({part: fields["type"]} if "type" in fields else {})
+    return settings
+
+
+def _repeat_save(engine: Any, checkpoint: str, arguments: dict[str, Any], session: Session) -> None:
+    """Keep the way to save as the script just did, for a notice."""
+    reference, saved_step = weakref.ref(engine), session.progress.step
+    options = {name: value for name, value in arguments.items() if name not in ("self", "client_state")}
+    client_state = arguments.get("client_state") or {}
+    if not all(type(value) is int and value == saved_step for value in client_state.values()):
+        extra_save(session).learn(checkpoint, lambda _: None)  # Only the script knows what these hold by now.
+        return
+    counters = list(client_state)
+
+    def plan(step: int) -> Callable[[], Any] | None:
+        parent, name = os.path.split(os.path.normpath(options["save_dir"]))
+        changed: dict[str, Any] = {"client_state": dict.fromkeys(counters, step)}
+        if os.path.realpath(options["save_dir"]) == checkpoint:
+            folder = renumbered(name, saved_step, step)
+            changed["save_dir"] = folder and os.path.join(parent, folder)
+        if options["tag"] is not None:
+            tag = str(options["tag"])
+            changed["tag"] = renumbered(tag, saved_step, step) or (tag if changed.get("save_dir") else None)
+        save = getattr(reference(), "save_checkpoint", None)
+        return None if save is None or None in changed.values() else functools.partial(save, **{**options, **changed})
+
+    extra_save(session).learn(checkpoint, plan)
+
+
 def _watch_steps(engine_class: Any, patches: Patches, session: Session) -> None:
     watched: list[Any] = []
 
     def is_watched(engine: Any) -> bool:
-        if not watched and not session.in_trainer:
-            watched.append(engine)
+        if not session.in_trainer and (not watched or (watched[0]() is None and not session.has_begun)):
+            watched[:] = [weakref.ref(engine)]
             session.note_start(precision_of_engine(engine))
-        return not session.in_trainer and engine is watched[0]
+        return not session.in_trainer and engine is watched[0]()
 
     @patches.around(engine_class, "backward")
     def backward(original: Function, engine: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
         if is_watched(engine):
+            extra_save(session).save_if_due()
+            session.pulse.beat()
             session.progress.note_loss(loss)
         return original(engine, loss, *args, **kwargs)
 
@@ -130,11 +192,13 @@ def _watch_steps(engine_class: Any, patches: Patches, session: Session) -> None:
     def take_model_step(original: Function, engine: Any, *args: Any, **kwargs: Any) -> None:
         if is_watched(engine):
             session.before_update(engine.train_micro_batch_size_per_gpu())
-        original(engine, *args, **kwargs)
+        with engine_without_update(engine) if session.skips_update(session.progress.step + 1) else nullcontext():
+            original(engine, *args, **kwargs)
         if is_watched(engine):
             # An Accelerate loop's steps are counted from the number in its checkpoint's name, as doctor does.
             step = session.progress.step + 1 if session.settings.framework == "accelerate" else engine.global_steps
             session.progress.end_step(step, scale_of_engine(engine))
+            extra_save(session).end_step([engine])
 
 
 def _patch_load(engine_class: Any, patches: Patches, session: Session) -> None:

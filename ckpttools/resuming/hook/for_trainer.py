@@ -3,17 +3,32 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
+import re
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Iterator
 
-from .batch import fit_batch
+from .batch import checking_accumulation, fit_batch
 from .for_deepspeed import BATCH_KEYS, precision_of_engine
 from .models import adapt_model
 from .patching import Call, Function, Patches, need
+from .paths import in_new_run
 from .progress import scale_of_engine, scale_of_scaler
-from .session import Session
+from .session import SECOND_TRAINING, Session
+from .training_settings import deciding
+
+_CHANGED_FIELDS = ("output_dir", "logging_nan_inf_filter", "per_device_train_batch_size", "gradient_accumulation_steps")
+_PRECISION_FIELDS = ("fp16", "bf16")
+_RL_TRAINER = re.compile(r"GRPO|GSPO|PPO|RLOO|OnlineDPO|XPO|NashMD")
+_RL_LOGS = frozenset(("reward", "kl", "objective/kl"))
+# By the id of each `TrainingArguments` that was changed. An attribute would be saved with it.
+_as_written: dict[int, tuple[Any, dict[str, Any]]] = {}
+
+
+class _NoStepLeft(BaseException):
+    """Trainer looks at its last step only after it has trained one."""
 
 
 def patch_arguments(module: Any, patches: Patches, session: Session) -> None:
@@ -27,9 +42,17 @@ def patch_arguments(module: Any, patches: Patches, session: Session) -> None:
 
     @patches.around(arguments_class, "__post_init__")
     def post_init(original: Function, args: Any) -> None:
+        if session.has_finished:
+            session.drop_remedies()
+        if not session.resuming or _is_for_another_run(args, session):
+            original(args)
+            return
+        fields = {name: getattr(args, name, None) for name in (*_CHANGED_FIELDS, *_PRECISION_FIELDS)}
+        _as_written.setdefault(id(args), (args, fields))
         if args.output_dir is not None:
             session.redirect(args.output_dir)  # For its warning: the folder is replaced whatever it was.
-        args.output_dir = settings.run
+        if not _is_in_place(args, session):
+            args.output_dir = settings.run
         # The filter logs a NaN loss as a falling one, which would hide a second death.
         args.logging_nan_inf_filter = False
         if settings.precision:
@@ -39,7 +62,9 @@ def patch_arguments(module: Any, patches: Patches, session: Session) -> None:
         if settings.changes_batch and batch not in fitted:  # A copy of the arguments comes through here again.
             batch = args.per_device_train_batch_size, args.gradient_accumulation_steps = fit_batch(session, *batch)
             fitted.add(batch)
-            if sys.modules["transformers"].__version__.startswith("4.46."):
+            # With no accumulation left, `checking_accumulation` has nothing to measure.
+            has_lost_it = batch[1] == 1 != session.script_accumulation
+            if has_lost_it and sys.modules["transformers"].__version__.startswith("4.46."):
                 session.warn(
                     "transformers 4.46 scales some models' gradients with the accumulation, which has changed."
                 )
@@ -52,13 +77,36 @@ def patch_arguments(module: Any, patches: Patches, session: Session) -> None:
             return bool(original()) or not sys.modules["torch"].cuda.is_available()
 
 
+def _is_for_another_run(args: Any, session: Session) -> bool:
+    """Earlier arguments of this script named the run, and these do not."""
+
+    def names_run(folder: Any) -> bool:
+        return folder is not None and in_new_run(os.fspath(folder), session.settings) is not None
+
+    return not names_run(args.output_dir) and any(names_run(fields["output_dir"]) for _, fields in _as_written.values())
+
+
+def _is_in_place(args: Any, session: Session) -> bool:
+    return args.output_dir is not None and os.path.realpath(args.output_dir) == session.settings.run
+
+
+def _give_arguments_back(args: Any, session: Session) -> None:
+    """For a second training whose arguments were built before ckpt could know of it."""
+    fields = _as_written.pop(id(args), (None, {}))[1]
+    if any(bool(fields[name]) != bool(getattr(args, name)) for name in _PRECISION_FIELDS if name in fields):
+        message = "The script's second training was set up with the precision that was meant for its first."
+        session.refuse("second_training", message, "Give each training a command of its own.")
+    vars(args).update({name: fields[name] for name in _CHANGED_FIELDS if fields.get(name) is not None})
+
+
 def patch_deepspeed_batch(module: Any, patches: Patches, session: Session) -> None:
     """Batch sizes written out in DeepSpeed's config have to follow the changed arguments."""
     if session.settings.changes_batch and session.settings.framework == "trainer":
 
         @patches.around(need(module, "HfTrainerDeepSpeedConfig"), "trainer_config_process")
         def process(original: Function, self: Any, *args: Any, **kwargs: Any) -> None:
-            self.config.update(dict.fromkeys(BATCH_KEYS, "auto"))
+            if session.resuming:
+                self.config.update(dict.fromkeys(BATCH_KEYS, "auto"))
             original(self, *args, **kwargs)
 
 
@@ -67,10 +115,23 @@ def patch_trainer(module: Any, patches: Patches, session: Session) -> None:
     need(trainer_class, "training_step")
     watcher_class = _watcher_class(need(module, "TrainerCallback"), session)
     settings = session.settings
+    returned: list[bool] = []
+    if settings.auto:
+        session.rotation.guard()
 
     @patches.around(trainer_class, "train", "resume_from_checkpoint")
     def train(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        session.note_run(trainer.args.output_dir)
         call = Call(original, trainer, *args, **kwargs)
+        if returned or session.in_trainer or session.has_finished or call.arguments.get("trial") is not None:
+            _give_arguments_back(trainer.args, session)
+            session.leave_alone(SECOND_TRAINING)
+        elif session.has_begun:  # The call before this one raised.
+            session.start_over()
+            session.loaded = session.resuming and bool(call.arguments["resume_from_checkpoint"])
+        if not session.claim_training():
+            _give_arguments_back(trainer.args, session)
+            return call()
         if trainer.model is not None:
             adapt_model(trainer.model, session)
         with ExitStack() as whole_training, ExitStack() as until_first_step:
@@ -88,19 +149,31 @@ def patch_trainer(module: Any, patches: Patches, session: Session) -> None:
             whole_training.callback(trainer.remove_callback, watcher)
             whole_training.callback(setattr, session, "in_trainer", False)
             whole_training.enter_context(_watching_losses(trainer, session))
+            whole_training.callback(session.stop_watching)
             session.in_trainer = True
-            return call()
+            _describe(trainer, session)
+            try:
+                result = call()
+            except _NoStepLeft:
+                result = _end_without_a_step(trainer)
+            # A callback may stop early for good, or to answer a notice.
+            if trainer.state.global_step >= trainer.state.max_steps or not session.notices.script_was_told:
+                session.note_end()
+            returned.append(True)
+            return result
+
+    for name in ("evaluate", "predict"):
+        if hasattr(trainer_class, name):
+
+            @patches.around(trainer_class, name)
+            def evaluate(original: Function, *args: Any, **kwargs: Any) -> Any:
+                with session.phase("evaluation"):
+                    return original(*args, **kwargs)
 
     @patches.around(trainer_class, "_save_checkpoint")
     def save_checkpoint(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         run = trainer.args.output_dir
-        with ExitStack() as stack:
-            stack.enter_context(session.saving(os.path.join(run, f"checkpoint-{trainer.state.global_step}"), run))
-            if session.holds_rotation:
-                # Through the dict, since some releases freeze the arguments.
-                fields = vars(trainer.args)
-                stack.callback(fields.update, save_total_limit=trainer.args.save_total_limit)
-                fields.update(save_total_limit=None)
+        with session.saving(os.path.join(run, f"checkpoint-{trainer.state.global_step}"), run):
             return original(trainer, *args, **kwargs)
 
     batch_sizes: list[int] = []
@@ -108,15 +181,44 @@ def patch_trainer(module: Any, patches: Patches, session: Session) -> None:
         _patch_loading(module, patches, session, batch_sizes)
 
 
+def _describe(trainer: Any, session: Session) -> None:
+    """Report the settings as the script has them, without ckpt's remedies."""
+    settings = deciding({**vars(trainer.args), **_as_written.get(id(trainer.args), (None, {}))[1]})
+    if model_type := getattr(getattr(trainer.model, "config", None), "model_type", None):
+        settings["model_type"] = model_type
+    with suppress(TypeError, NotImplementedError):  # A stream has no length.
+        settings["training_samples"] = len(trainer.train_dataset)
+    session.note_settings({name: value for name, value in settings.items() if not name.startswith("_")})
+    if any(_RL_TRAINER.search(kind.__name__) for kind in type(trainer).__mro__):
+        session.emit("reinforcement")
+
+
+def _end_without_a_step(trainer: Any) -> Any:
+    if trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint is not None:
+        trainer._load_best_model()
+    trainer.control = trainer.callback_handler.on_train_end(trainer.args, trainer.state, trainer.control)
+    trainer.is_in_train = False
+    metrics = {"train_runtime": 0.0, "train_loss": 0.0, "epoch": trainer.state.epoch}
+    return sys.modules["transformers.trainer_utils"].TrainOutput(trainer.state.global_step, 0.0, metrics)
+
+
 @contextmanager
 def _watching_losses(trainer: Any, session: Session) -> Iterator[None]:
     """On the instance, since subclasses replace `training_step` without calling the original."""
     training_step, was_on_instance = trainer.training_step, "training_step" in vars(trainer)
+    last_loss = None
 
     @functools.wraps(training_step)
     def watched(*args: Any, **kwargs: Any) -> Any:
+        nonlocal last_loss
         session.before_update(trainer.args.per_device_train_batch_size)
-        loss = training_step(*args, **kwargs)
+        with checking_accumulation(trainer, session) as returned:
+            returned.append(loss := training_step(*args, **kwargs))
+        if session.skips_update(session.progress.step + 1):
+            # A NaN in Trainer's log would condemn every later checkpoint.
+            loss = loss.nan_to_num(0, 0, 0) if last_loss is None else last_loss
+        elif session.skips_update(session.progress.step + 2):
+            last_loss = loss.detach().clone()
         session.progress.note_loss(loss)
         return loss
 
@@ -132,7 +234,7 @@ def _watching_losses(trainer: Any, session: Session) -> Iterator[None]:
 
 def _undo_later_edits(args: Any, session: Session) -> None:
     """A script may set fields after `TrainingArguments` was built."""
-    if os.path.realpath(args.output_dir) != session.settings.run:
+    if not _is_in_place(args, session):
         session.redirect(args.output_dir)
         vars(args).update(output_dir=session.settings.run)
     if session.settings.precision and args.fp16:
@@ -179,9 +281,13 @@ def _watcher_class(callback_class: Any, session: Session) -> Any:
             self.trainer = trainer
             self.until_first_step = until_first_step
             self.engine: Any = None
+            self.has_begun = self.is_answering = self.has_told_of_rewards = False
 
         def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
             self.until_first_step.close()
+            if self.has_begun:  # `auto_find_batch_size` has lowered the batch.
+                session.start_over()
+            self.has_begun = True
             if session.resuming and not session.loaded:
                 session.loaded = state.global_step == session.settings.step
                 session.require_loaded()
@@ -191,6 +297,8 @@ def _watcher_class(callback_class: Any, session: Session) -> Any:
                 _wind_scheduler_forward(self.trainer.lr_scheduler, state.global_step - self.engine.skipped_steps)
             if state.global_step:
                 session.note_own_resume(args.output_dir)
+                loaded = os.path.join(args.output_dir, f"checkpoint-{state.global_step}")
+                session.rotation.note_loaded(loaded, state.global_step)
             session.note_start(self._precision(args))
 
         def _precision(self, args: Any) -> str:
@@ -207,6 +315,40 @@ def _watcher_class(callback_class: Any, session: Session) -> Any:
             session.progress.end_step(state.global_step, scale, losses_add_up=True)
             if session.precision_is_over:
                 control.should_save = True
+            if session.wants_save(saves_itself=True):
+                # Trainer's own answer to SIGTERM makes a save, and one is enough.
+                if getattr(args, "enable_jit_checkpoint", False) and session.notices.script_was_told:
+                    session.answer_notice()
+                    return
+                self.is_answering = control.should_save = True
+                control.should_evaluate = control.should_evaluate and not session.notices.is_ending
+
+        def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            self._answer()
+
+        def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            self._answer()  # An evaluation may have called the save off, as with `save_strategy="best"`.
+
+        def _answer(self) -> None:
+            if self.is_answering:
+                self.is_answering = False
+                session.answer_notice()
+
+        def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            if session.settings.stops_at_last_step and state.global_step >= state.max_steps > 0:
+                raise _NoStepLeft
+
+        def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            if control.should_training_stop or state.global_step >= state.max_steps:
+                session.pulse.stop()  # Loading the best model and the callbacks' uploads may take any time.
+
+        def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+            if not self.has_told_of_rewards and _RL_LOGS & set(logs or ()):
+                self.has_told_of_rewards = True
+                session.emit("reinforcement")
+            entry = state.log_history[-1] if state.log_history else {}
+            if session.skips_update(state.global_step) and not math.isfinite(entry.get("grad_norm") or 0):
+                del entry["grad_norm"]
 
         def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
             session.progress.flush()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 import time
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 _FLUSH_SECONDS = 0.5
 _SETTLING_STEPS = 50
@@ -14,7 +14,15 @@ _SETTLING_STEPS = 50
 class Progress:
     """Only rank 0 is `enabled`: an overflow or a NaN on any rank reaches it through the gradients."""
 
-    def __init__(self, emit: Callable[..., None], step: int) -> None:
+    def __init__(
+        self,
+        emit: Callable[..., None],
+        step: int,
+        skipped_steps: Sequence[int] = (),
+        on_step: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._skipped_steps = skipped_steps
+        self._on_step = on_step
         self.enabled = False
         self.step = step
         self._emit = emit
@@ -33,6 +41,9 @@ class Progress:
     def end_step(self, step: int, scale: Any, *, losses_add_up: bool = False) -> None:
         """`scale` is a number, a tensor or None. The step's loss is the mean of its parts unless they add up."""
         self.step = step
+        self._on_step()
+        if step in self._skipped_steps:
+            self._losses, scale = [], None
         if self.enabled:
             self._pending.append((step, self._losses, losses_add_up, scale))
             self._losses = []
@@ -56,7 +67,7 @@ class Progress:
             dropped = scale is not None and self._scale is not None and scale < self._scale
             if dropped or (loss is not None and not math.isfinite(loss)):
                 self._last_trouble = step
-            self._scale = scale
+            self._scale = self._scale if scale is None else scale
             rows.append((step, loss, scale))
         self._emit("steps", rows=rows)
         self._flushed_at = time.monotonic()

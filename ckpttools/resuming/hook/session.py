@@ -8,16 +8,29 @@ import re
 import sys
 import time
 from contextlib import contextmanager, suppress
-from typing import Any, Iterator, NoReturn
+from typing import Any, ContextManager, Iterator, NoReturn
 
+from .claim import Claim, is_retried_for_memory
+from .distributed import distributed, rank_and_world_size
+from .notices import Notices
+from .orders import Orders
+from .gate import wait_at_gate
 from .paths import in_new_run, is_within, remove_links
 from .progress import Progress
+from .pulse import Pulse
+from .rotation import Rotation
 from .settings import EVENTS_FOLDER, RANKS_FOLDER, Settings
+from .training_settings import as_text
+
+__all__ = ["Session", "rank_and_world_size"]
+
+SECOND_TRAINING = "The command holds more than one training."
 
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|OutOfMemory|\bMemoryError|(can't|cannot) allocate memory|ALLOC_FAILED|bad_alloc", re.IGNORECASE
 )
 _WAIT_TO_BE_STOPPED_SECONDS = 300
+_ANSWER_SECONDS = 10
 
 
 class Session:
@@ -25,11 +38,26 @@ class Session:
         self.folder = folder
         self.settings = settings
         self.resuming = settings.checkpoint is not None
-        self.progress = Progress(self.emit, settings.step)
+        self.pulse = Pulse(folder)
+        self.progress = Progress(self.emit, settings.step, settings.skipped_steps, self.pulse.end_step)
+        self.notices = Notices(folder, self.emit)
+        self.rotation = Rotation(folder, settings, self.emit)
+        self.claim = Claim(folder)
+        self.arguments: dict[str, Any] = {}
+        """What the script has parsed of the settings that decide a training."""
+        self.saved_step: int | None = None
+        self.has_finished = False
+        self.is_alone = False
+        self._has_claimed = False
+        self._owes_answer = False
+        self._fresh_save: tuple[str, int] | None = None
+        self._orders = Orders(folder)
+        self._script_precision = os.environ.get("ACCELERATE_MIXED_PRECISION")
         self.loaded = False
         self.in_trainer = False
         self.can_checkpoint_activations = False
         self.other_load: str | None = None
+        self.script_accumulation: int | None = None
         self._training_pid: int | None = None
         self._setting_up = 0
         self._is_a_rank = False
@@ -41,6 +69,8 @@ class Session:
 
     def emit(self, event: str, **fields: Any) -> None:
         """A file per process, since appends from several nodes to one file can interleave."""
+        if self.is_alone and event != "warning":
+            return
         path = os.path.join(self.folder, EVENTS_FOLDER, f"{os.uname().nodename}-{os.getpid()}.jsonl")
         # A full disk or a lost mount must not end a training that could go on.
         with suppress(OSError), open(path, "a", encoding="utf-8") as file:
@@ -62,9 +92,9 @@ class Session:
     def misfit(self, package: str, problem: str) -> None:
         version = getattr(sys.modules.get(package), "__version__", None) or _installed_version(package)
         message = f"{package} {version} does not fit ckpt's hook: {problem}."
-        if self.resuming or self.settings.auto:
+        if self.resuming:
             self.refuse("framework_version", message, "Use a version listed in docs/resume.md, or upgrade ckpttools.")
-        self.warn(f"{message} The training runs unwatched.")
+        self.leave_alone(message)
 
     @contextmanager
     def setting_up(self) -> Iterator[None]:
@@ -101,12 +131,63 @@ class Session:
             )
 
     def before_update(self, micro_batch: int | None) -> None:
+        if self.is_alone:
+            return
         if self._training_pid is None:
             self._begin(micro_batch)
+        elif self._owes_answer:
+            self.answer_notice()
         elif self.hand_over_from is not None and self.progress.step >= self._hand_over_step:
             self._hand_over()
+        if self._fresh_save is not None and self.progress.step > self._fresh_save[1]:
+            self.claim.note_save(*self._fresh_save)
+            self._fresh_save = None
+        self.pulse.beat()
+
+    def claim_training(self) -> bool:
+        """Whether a training that is being set up is the command's first. If not, the command is left alone."""
+        if not self._has_claimed and not self.is_alone:
+            self._has_claimed = True
+            if not self.claim.take():
+                self.leave_alone(SECOND_TRAINING)
+        return not self.is_alone
+
+    @property
+    def is_saving(self) -> bool:
+        return self._saving
+
+    @property
+    def has_begun(self) -> bool:
+        return self._training_pid is not None
+
+    def set_up_own_loop(self) -> None:
+        """A script's own loop is getting an optimizer."""
+        if self.has_begun and not self.has_finished and is_retried_for_memory():
+            self.start_over()
+        elif self.has_begun:
+            self.leave_alone(SECOND_TRAINING)
+        self.claim_training()
+
+    def end_own_loop(self) -> None:
+        """The script says that it is done, as it also may in a `finally`, or after a notice."""
+        is_whole = sys.exc_info()[0] is None and not self.notices.script_was_told and not self.notices.is_ending
+        if self.has_begun and not self.in_trainer:
+            if is_whole and self.pulse.has_left_the_loop:
+                self.note_end()
+            self.pulse.stop()
+
+    def start_over(self) -> None:
+        """The training failed and is set up anew in this process, as with a smaller batch."""
+        self.loaded = False
+        self.progress.flush()
+        self.progress.step = self.settings.step
+        if self._training_pid is not None:
+            self.pulse.stop()
+            self._training_pid = None
 
     def _begin(self, micro_batch: int | None) -> None:
+        if not self.claim_training():
+            return
         self.require_loaded()
         if self.settings.gradient_checkpointing and not self.can_checkpoint_activations:
             message = "The model has no gradient checkpointing to turn on."
@@ -115,55 +196,125 @@ class Session:
         rank, world_size = rank_and_world_size()
         with suppress(OSError), open(os.path.join(self.folder, RANKS_FOLDER, str(rank)), "w") as file:
             file.write(f"{os.uname().nodename} {os.getpid()}")
+        self._orders.new()  # These were for the ranks before a restart.
+        self.pulse.start(self._on_tick, in_own_loop=not self.in_trainer)
+        self.emit("rank_began", rank=rank)
         if rank == 0:
+            if not self.in_trainer:
+                self.note_settings({})
             self.progress.enabled = True
             self.emit(
                 "training",
+                step=self.progress.step,
                 world_size=world_size,
                 micro_batch=micro_batch,
                 can_checkpoint_activations=self.can_checkpoint_activations,
             )
+
+    def _on_tick(self) -> None:
+        """In the pulse's thread."""
+        for word, value in self._orders.new():
+            if word == "signal":
+                self.notices.pass_on(int(value))
+            elif word == "stacks":
+                self.pulse.dump_stacks()
+            elif word == "stop":
+                self.notices.end_without_a_step()
+        if self.notices.is_listening and not self.pulse.has_left_the_loop:
+            self.notices.agreement.negotiate(_ANSWER_SECONDS + 3 * self.pulse.tick_seconds)
 
     def note_start(self, precision: str) -> None:
         """The framework is set up, in this precision, and holds the checkpoint's state if there is one."""
         if rank_and_world_size()[0] == 0:
             self.emit("ready", precision=precision)
 
+    def note_run(self, run: Any) -> None:
+        """Name the run folder as early as it is known. A first launch waits here until it may use that folder."""
+        wait_at_gate(self.folder, run)
+
     def note_own_resume(self, run: Any) -> None:
         """On a first launch, the script went on from a checkpoint in `run` by itself."""
+        self.note_run(run)
         if not self.resuming and rank_and_world_size()[0] == 0:
             self.emit("own_resume", run=os.path.realpath(run))
 
-    def wants_save(self) -> bool:
-        """Call on every rank after `progress.end_step`. If true, save now, within `saving`; the rest is seen to."""
-        return False
+    def wants_save(self, *, saves_itself: bool = False) -> bool:
+        """Call on every rank after each step. If true, save now; the process then ends at the next update, if it is to.
+
+        A caller that `saves_itself` at a later point calls `answer_notice` after that.
+        """
+        if self.is_alone or self._training_pid is None:
+            return False
+        self.notices.listen()
+        is_due = self.notices.agreement.is_due()
+        self._owes_answer = self._owes_answer or (is_due and not saves_itself)
+        return is_due
+
+    def answer_notice(self) -> None:
+        self._owes_answer = False
+        self.progress.flush()
+        self.notices.after_save()
 
     def skips_update(self, step: int) -> bool:
         """Whether the update that ends `step`, which is `progress.step + 1` while it is under way, is left out."""
-        return step in self.settings.skipped_steps
+        return step in self.settings.skipped_steps and not self._setting_up
 
-    @contextmanager
-    def phase(self, kind: str) -> Iterator[None]:
+    def phase(self, kind: str) -> ContextManager[None]:
         """A stretch without steps, such as an evaluation, which is held only against others of its kind."""
-        yield
+        return self.pulse.phase(kind)
 
     def note_settings(self, settings: dict[str, Any]) -> None:
-        """What decides the training, by name."""
+        """What decides the training, by name. The script's parsed arguments are added."""
         if rank_and_world_size()[0] == 0:
-            self.emit("settings", settings={name: str(value) for name, value in settings.items()})
+            self.emit("settings", settings=as_text({**self.arguments, **settings}))
 
     def note_end(self) -> None:
         """The training ran to its own last step."""
-        if rank_and_world_size()[0] == 0:
-            self.emit("last_step")
+        if self.is_alone or self.has_finished:
+            return
+        self.has_finished = True
+        self.progress.flush()
+        self.claim.finish()
+        self.emit("last_step")
+        self.stop_watching()
+        self.rotation.finish()
+
+    def stop_watching(self) -> None:
+        """No more steps are to come, so nothing is a hang and a signal acts as it would alone."""
+        if self._training_pid == os.getpid():
+            self.pulse.stop()
+            self.emit("rank_left")
+        self.notices.stop_listening()
+
+    def leave_unwatched(self, reason: str) -> None:
+        """As `leave_alone`, but a resume keeps its folder and its changes, which do not need the steps counted."""
+        if not self.resuming:
+            self.leave_alone(reason)
+            return
+        self.emit("unwatched", reason=reason)
+        self.progress.enabled = False
+        self.stop_watching()
+
+    def drop_remedies(self) -> None:
+        """What is set up from here on is not the resumed training."""
+        if self.settings.precision:
+            os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
+            if self._script_precision is not None:
+                os.environ["ACCELERATE_MIXED_PRECISION"] = self._script_precision
+        self.settings, self.resuming, self.loaded = Settings(self.settings.auto), False, False
 
     def leave_alone(self, reason: str) -> None:
         """Let the command run as it would alone. `reason` is a sentence."""
+        self.progress.flush()
         self.emit("unwatched", reason=reason)
+        self.is_alone, self.progress.enabled = True, False
+        self.drop_remedies()
+        self.rotation.give_up()
+        self.stop_watching()
 
     def redirect(self, path: Any) -> Any:
         """The place in the new run for a path in an earlier one."""
-        moved = in_new_run(os.fspath(path), self.settings)
+        moved = None if self.settings.in_place else in_new_run(os.fspath(path), self.settings)
         if moved is None:
             return path
         if moved != os.path.realpath(os.path.expanduser(path)):
@@ -179,6 +330,7 @@ class Session:
         if self._saving:
             yield
             return
+        self.note_run(run)
         checkpoint = os.path.realpath(checkpoint)
         if self.settings.checkpoint is not None and is_within(checkpoint, self.settings.checkpoint):
             self._unlink_staged(self.settings.checkpoint)
@@ -191,10 +343,17 @@ class Session:
         if self.progress.enabled:
             self.emit("saving", path=checkpoint, run=os.path.realpath(run), step=self.progress.step)
         self._saving = True
+        self.notices.saves += 1
         try:
-            yield
+            with self.phase("save"):
+                yield
         finally:
             self._saving = False
+        self.saved_step = self.progress.step
+        self.rotation.note_saved(checkpoint, self.saved_step)
+        if self.progress.enabled:
+            self._fresh_save = (checkpoint, self.saved_step) if self.resuming else None
+            self.emit("saved")
         if self.precision_is_over and self.hand_over_from is None:
             self.hand_over_from, self._all_ranks_saved = checkpoint, on_all_ranks or rank_and_world_size()[1] == 1
             # Without a barrier, only a finished step shows that every rank is past its save.
@@ -226,8 +385,8 @@ class Session:
 
     def _hand_over(self) -> NoReturn:
         """Wait to be stopped. This is in the step after the save, so the script has written its own files too."""
-        if _distributed() and self._all_ranks_saved:
-            _distributed().barrier()
+        if distributed() and self._all_ranks_saved:
+            distributed().barrier()
         if self.progress.enabled:
             self.emit("hand_over", path=self.hand_over_from)
         time.sleep(_WAIT_TO_BE_STOPPED_SECONDS)
@@ -238,22 +397,18 @@ class Session:
         if trained:
             with suppress(Exception):  # After a device error, reading a tensor fails too.
                 self.progress.flush()
+            # A script that was told of a notice may have left its loop early.
+            is_whole = error is None and not self.notices.script_was_told and not self.notices.is_ending
+            if is_whole and self.pulse.script_ran_to_its_end:
+                self.note_end()
+            self.pulse.stop()
+            self.emit("rank_left")
         if isinstance(error, Exception) and "the end" not in self._said:
             self._said.add("the end")
             text = f"{type(error).__name__}: {error}".strip()
             out_of_memory = bool(_OUT_OF_MEMORY.search(text))
             if trained or self._is_a_rank or out_of_memory:
                 self.emit("crashed", error=text.splitlines()[0][:300], out_of_memory=out_of_memory, trained=trained)
-
-
-def _distributed() -> Any:
-    module: Any = sys.modules.get("torch.distributed")
-    return module if hasattr(module, "is_initialized") and module.is_initialized() else None
-
-
-def rank_and_world_size() -> tuple[int, int]:
-    distributed = _distributed()
-    return (distributed.get_rank(), distributed.get_world_size()) if distributed else (0, 1)
 
 
 def _installed_version(package: str) -> str:

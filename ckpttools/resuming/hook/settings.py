@@ -10,6 +10,11 @@ SETTINGS_FILE = "settings.json"
 SETTINGS_VERSION = 1
 EVENTS_FOLDER = "events"
 RANKS_FOLDER = "ranks"
+PULSES_FOLDER = "pulses"
+STACKS_FOLDER = "stacks"
+CLAIMS_FOLDER = "claims"
+ORDERS_FILE = "orders"
+GRACE_VARIABLE = "CKPT_GRACE_SECONDS"
 
 
 class Settings(NamedTuple):
