@@ -8,7 +8,7 @@ import click
 
 from ckpttools.cli import options
 from ckpttools.cli.output import progress_bar, say
-from ckpttools.cli.run import narration, print_result, supervising
+from ckpttools.cli.run import given, narration, print_result, supervising
 from ckpttools.errors import UsageError
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ def command(
     from ckpttools.cli.run_table import print_run
     from ckpttools.jobs.resume import resume
 
-    precisions = [name for name, given in (("fp32", fp32), ("bf16", bf16), ("script", script_precision)) if given]
+    precisions = [name for name, is_on in (("fp32", fp32), ("bf16", bf16), ("script", script_precision)) if is_on]
     if len(precisions) > 1:
         raise UsageError("More than one precision was asked for.", "Give one of --fp32, --bf16, --script-precision.")
     arguments["precision"] = next(iter(precisions), None)
@@ -81,7 +81,7 @@ def command(
                 print_run(report, err=True)
 
         result = resume(
-            **arguments,
+            **given(arguments),
             stdout_to_stderr=as_json,
             confirm=confirm,
             **({"say": say} if arguments["dry_run"] and not as_json else narration(quiet=quiet)),

@@ -13,6 +13,8 @@ from ckpttools.cli.output import print_json, print_path, say
 if TYPE_CHECKING:
     from ckpttools import TrainingResult
 
+_ATTEMPTS_SHOWN = 20
+
 
 def supervising(function: Function) -> Function:
     """Add the flags that `run` and `resume` share."""
@@ -27,12 +29,22 @@ def supervising(function: Function) -> Function:
             help="How long the ranks get to stop before they are killed. Default: 30.",
         ),
         click.option(
-            "--max-attempts", type=int, default=5, metavar="N", help="Launches that --auto may use. Default: 5."
+            "--max-attempts",
+            type=int,
+            metavar="N",
+            help="Launches that --auto may use. Default: 5 in a row without progress.",
         ),
+        click.option("--on-event", metavar="COMMAND", help="Gets each rollback, hang and ending as JSON on its input."),
+        click.option("--in-place", is_flag=True, help="Stay in the run's own folder. Later checkpoints move aside."),
         click.option("--auto", is_flag=True, help="Watch the training; when it dies, roll back and try a remedy."),
     ):
         function = option(function)
     return function
+
+
+def given(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Leave out `--max-attempts` unless the user gave it, since its default counts launches differently."""
+    return {name: value for name, value in arguments.items() if name != "max_attempts" or value is not None}
 
 
 def narration(*, quiet: bool) -> dict[str, Any]:
@@ -47,7 +59,7 @@ def print_result(result: TrainingResult, *, as_json: bool, quiet: bool) -> int:
     if result.dry_run:
         return 0
     if len(result.attempts) > 1 and not quiet:
-        for number, attempt in enumerate(result.attempts, 1):
+        for number, attempt in list(enumerate(result.attempts, 1))[-_ATTEMPTS_SHOWN:]:
             start = "from the start" if attempt.step is None else f"from step {attempt.step}"
             say(f"{number}. {start}, {attempt.changes}: {attempt.detail}", err=True)
     if result.outcome != "finished":
@@ -70,6 +82,9 @@ def print_result(result: TrainingResult, *, as_json: bool, quiet: bool) -> int:
 @supervising
 @options.reporting
 def command(words: tuple[str, ...], as_json: bool, quiet: bool, **arguments: Any) -> int:
-    """Run COMMAND and record it, so that `ckpt resume` needs none. The exit status is the training's."""
-    result = ckpttools.run(words, **arguments, stdout_to_stderr=as_json, **narration(quiet=quiet))
+    """Run COMMAND and record it, so that `ckpt resume` needs none. The exit status is the training's.
+
+    With --auto the same line is safe to run again: it starts the training, goes on with it, or says that it is done.
+    """
+    result = ckpttools.run(words, **given(arguments), stdout_to_stderr=as_json, **narration(quiet=quiet))
     return print_result(result, as_json=as_json, quiet=quiet)

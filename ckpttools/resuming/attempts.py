@@ -2,349 +2,345 @@
 
 from __future__ import annotations
 
-import math
-import os
 import shlex
-import tempfile
+import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from ckpttools.errors import CkptError, OutputError, UsageError
-from ckpttools.fixes import command
-from ckpttools.health.report import RunReport
+from ckpttools.errors import CkptError
 from ckpttools.log import Log
-from ckpttools.resuming import choose, escalate, run_folder
-from ckpttools.resuming.changes import Changes
-from ckpttools.resuming.choose import Choice
+from ckpttools.resuming import escalate, history, run_folder, sameness, staging
+from ckpttools.resuming.advice import advice_after, short
+from ckpttools.resuming.decision import Afresh, GiveUp, controls_batch, decide
+from ckpttools.resuming.events import Notifier
 from ckpttools.resuming.hook.settings import Settings
-from ckpttools.resuming.hook_folder import HookFolder
+from ckpttools.resuming.journal import Journal, Launched, cannot_write
+from ckpttools.resuming.launcher import UNSEEN_ENDING, Launcher
+from ckpttools.resuming.locks import RunLocks, wait_for_stragglers
+from ckpttools.resuming.nodes.follower import follow
+from ckpttools.resuming.nodes.leader import Leader
+from ckpttools.resuming.nodes.meeting import join_meeting
 from ckpttools.resuming.observed import Observed
 from ckpttools.resuming.plan import Plan, make_plan
-from ckpttools.resuming.record import IN_RUN, OWN_FOLDER, WHERE_STARTED, Record, write_record
+from ckpttools.resuming.record import Record, remember
 from ckpttools.resuming.result import Attempt, TrainingResult
-from ckpttools.resuming.supervise import Ending, Launch, supervise
+from ckpttools.resuming.supervision import Supervision
 from ckpttools.resuming.watch import Watch
-from ckpttools.runs.framework import ResumeSupport
-from ckpttools.runs.frameworks import framework_named
-from ckpttools.tensors.stream import Progress
-from ckpttools.wording import counted
+from ckpttools.resuming.watch_record import load_watch, store_watch
+from ckpttools.wording import counted, listed
 
-_STDERR = 2
 _REMEDIES_THAT_MAY_NOT_APPLY = ("cannot_split", "no_gradient_checkpointing")
-
-
-@dataclass(frozen=True)
-class Supervision:
-    """How a training is watched. `reshard` writes a checkpoint for a rank count, and returns warnings."""
-
-    auto: bool
-    max_attempts: int
-    grace_seconds: float
-    quick: bool
-    stdout_to_stderr: bool
-    say: Callable[[str], None]
-    alert: Callable[[str], None]
-    reshard: Callable[[Path, Path, int], list[str]]
-
-    def __post_init__(self) -> None:
-        if self.max_attempts < 1:
-            raise UsageError(f"`--max-attempts` is {self.max_attempts}.", "Give 1 or more.")
-        if not 0 <= self.grace_seconds < math.inf:
-            raise UsageError(f"`--grace` is {self.grace_seconds}.", "Give a number of seconds, 0 or more.")
+_Step = Plan | Afresh | TrainingResult
 
 
 class Attempts:
+    """The launches of one `ckpt run` or `ckpt resume`. `start`, `resume` and `go_on` are called within `carry_out`."""
+
+    _journal: Journal
+
     def __init__(self, how: Supervision) -> None:
         self._how = how
-        self._done: list[Attempt] = []
         self.log = Log(listener=lambda entry: how.alert(f"Warning: {self.log.text_of(entry)}"))
+        self.warn: Callable[[str], None] = self.log.warn
+        self._notifier = Notifier(how.on_event, self.warn)
+        self._locks = RunLocks(self.warn)
+        self._leader: Leader | None = None
         self._watch = Watch()
-        self._reports: dict[Path, RunReport | None] = {}
-        self._too_late: set[Path] = set()
+        self._adopts = False
         self._ranks_were_reported = False
 
-    def warn(self, message: str) -> None:
-        self.log.warn(message)
+    def carry_out(self, words: tuple[str, ...], job: Callable[[], TrainingResult]) -> TrainingResult:
+        """Do the job and tell how it ended. Of a ckpt on each node, one does the job and the others follow it."""
+        meeting = join_meeting(words, self.warn) if self._how.auto and words else None
+        if meeting and not meeting.is_leader:
+            return follow(meeting, words, self._how, self.log)
+        self._leader = Leader(meeting, self._how.say) if meeting else None
+        ending: TrainingResult | CkptError | None = None
+        try:
+            if self._leader:
+                self._leader.gather()
+            ending = result = job()
+        except CkptError as error:
+            ending = error
+            self._notifier.send("ending", outcome="error", code=error.code, detail=error.message, advice=error.fix)
+            raise
+        finally:
+            self._locks.release_all()
+            if self._leader:
+                self._leader.dismiss(ending)
+        last = result.attempts[-1].detail if result.attempts else ""
+        facts = {"outcome": result.outcome, "detail": last, "exit_status": result.exit_status, "advice": result.advice}
+        self._notifier.send("ending", run=result.output, **facts)
+        return replace(result, warnings=tuple(self.log.warnings))
 
-    def examine(self, run: Path, progress: Progress | None = None) -> RunReport | None:
-        if run not in self._reports:
-            self._reports[run] = choose.examine(run, self.log, quick=self._how.quick, progress=progress)
-        return self._reports[run]
+    def start(self, record: Record, *, adopts: bool = False) -> TrainingResult:
+        """Run the command. Under `auto`, go on from the journal of the folder that it turns out to train in."""
+        self._adopts = adopts
+        if self._how.auto and (run := history.run_named_by(record)):
+            self._locks.take(run)
+            if earlier := history.journal_to_go_on_from(run, record, adopts=adopts):
+                return self.go_on(earlier, record)
+        self._journal = Journal(record, in_place=self._how.in_place)
+        return self._until_the_end(Afresh([]))
 
-    def last_good(self, runs: list[Path], changes: Changes) -> Choice | None:
-        """Choose from the newest run that has a good save. A resumed one may have rotated away where it began."""
-        fp16 = changes.precision is None
-        found = (choose.last_good(run, self.examine(run), stays_in_fp16=fp16, too_late=self._too_late) for run in runs)
-        return next(filter(None, found), None)
+    def resume(self, plan: Plan, journal: Journal) -> TrainingResult:
+        """Begin a new journal with this plan."""
+        if journal.hook:
+            self._locks.take(plan.output)
+            wait_for_stragglers(journal.hook)
+        self._journal, self._watch = journal, load_watch(plan.choice.run)
+        return self._until_the_end(plan)
+
+    def go_on(self, journal: Journal, record: Record) -> TrainingResult:
+        """Go on from an earlier ckpt's journal, with the command of `record`."""
+        return self._until_the_end(self._take_up(journal, record))
 
     def dry_run(self, plan: Plan) -> TrainingResult:
         self._announce(plan, "Would resume")
-        save = plan.choice.checkpoint
-        planned = Attempt(plan.command(), save.step, save.path, plan.choice.reason, plan.changes, "planned", "planned")
+        planned = replace(_attempt_of(plan), outcome="planned", detail="planned")
         return TrainingResult(
             "planned", 0, plan.output, plan.record.cwd, (planned,), None, tuple(self.log.warnings), True
         )
 
-    def start(self, record: Record) -> TrainingResult:
-        """Train from scratch."""
+    def _until_the_end(self, step: _Step) -> TrainingResult:
+        while not isinstance(step, TrainingResult):
+            self._name_changed_files()
+            step = self._resume_once(step) if isinstance(step, Plan) else self._start_once(step)
+        journal, run = self._journal, self._journal.record.run
+        if run and not (journal.request or journal.record.earlier_runs or staging.steps_of_saves(run)):
+            journal.forget()  # There is nothing to go on from, and some scripts insist on an empty folder.
+        return step
 
-        def remember(run: Path) -> None:
-            nonlocal record
-            record = replace(record, run=run, world_size=seen.world_size)
-            self._remember(record)
+    def _take_up(self, journal: Journal, record: Record) -> _Step:
+        run = journal.record.run
+        is_there = run is not None and run.is_dir()
+        for folder in filter(None, (journal.home, run)):
+            self._locks.take(folder)
+        if journal.hook:
+            wait_for_stragglers(journal.hook)
+            shutil.rmtree(journal.hook, ignore_errors=True)
+        self._journal = journal
+        if changed := sameness.changed_words(journal.record.command, record.command):
+            self.warn(f"The command is not that of the last launch in {run}. It differs in {changed}.")
+        journal.record = replace(journal.record, command=record.command, cwd=record.cwd)
+        journal.in_place |= self._how.in_place
+        if self._name_changed_files() or changed:
+            journal.budget_from = len(journal.launches)
+        elif journal.outcome == "finished" and is_there:
+            remember(journal.record, self.warn)
+            self._how.say("This training has finished already, so nothing is launched.")
+            return self._result()
+        if run:
+            self._watch = load_watch(run)
+        return self._next(is_rerun=True)
 
-        self._remember(record)
-        seen = Observed(self._watch, self.warn, remember)
-        ending = self._launch(
-            record, record.command, _folder_for_first_hook(record.cwd), Settings(self._how.auto), seen
-        )
-        if record.run is None and seen.own_resume is not None:
-            remember(seen.own_resume)
-        self._note(record.command, None, record.changes, ending, seen)
-        if not self._how.auto or ending.outcome in ("finished", "interrupted"):
-            return self._result(record, ending, None)
-        if record.run is None:
-            return self._result(record, ending, None, "It saved no checkpoint to go back to.")
-        self._distrust_saves(seen)
-        report = self.examine(record.run)
-        support = framework_named(report.checkpoints[-1].framework).resume if report else None
-        step = self._next_step(record, [record.run], support, ending, seen)
-        if isinstance(step, str):
-            return self._result(record, ending, support, step)
-        resumed = replace(record, earlier_runs=(record.run,), changes=step[0])
-        return self.resume(make_plan(resumed, run_folder.default_output(record.run), step[1], None, auto=True))
+    def _name_changed_files(self) -> bool:
+        journal = self._journal
+        before, journal.files = journal.files, sameness.named_files(journal.record.command, journal.record.cwd)
+        if changed := sameness.changed_files(before, journal.files):
+            self.warn(f"Changed since the last launch, and read anew by this one: {changed}.")
+        return bool(changed)
 
-    def resume(self, plan: Plan) -> TrainingResult:
-        runs = list(plan.record.earlier_runs)
-        while True:
-            plan, ending, seen = self._resume_once(plan)
-            support = choose.support_for(plan.choice.checkpoint)
-            if ending.outcome == "handed_over":
-                choice = choose.as_asked(
-                    plan.output, choose.examine(plan.output, self.log, quick=True), None, seen.hand_over
-                )
-                changes = replace(plan.changes, precision=None, precision_until_step=None)
-                plan = self._replan(plan, changes, replace(choice, reason=f"{plan.changes.precision} ends here"))
-                continue
-            if not self._how.auto or ending.outcome in ("finished", "interrupted"):
-                return self._result(plan.record, ending, support)
-            self._distrust_saves(seen)
-            if seen.death and seen.precision == "fp32" and seen.death.onset <= plan.choice.checkpoint.step + 1:
-                # No remedy reaches a checkpoint that is dead on its first step in fp32.
-                self._too_late |= {run / plan.staged.relative_to(plan.output) for run in (plan.output, *runs)}
-            self._reports.pop(plan.output, None)
-            step = self._next_step(plan.record, [plan.output, *runs], support, ending, seen)
-            if isinstance(step, str):
-                return self._result(plan.record, ending, support, step)
-            changes, choice = step
-            aside = run_folder.set_aside(plan.output, len(self._done))
-            self._too_late = {_moved(path, plan.output, aside) for path in self._too_late}
-            runs.insert(0, aside)
-            if choice.run == plan.output:
-                choice = choice.moved(aside)
-            plan = self._replan(plan, changes, choice)
+    def _start_once(self, afresh: Afresh) -> _Step:
+        journal, record = self._journal, self._journal.record
+        found: list[Journal | CkptError] = []
+        if journal.launches:
+            self._how.say("There is no checkpoint yet, so the training starts afresh.")
+            self._tell_of_rollback(None)
+        if record.run:
+            try:
+                if afresh.cut_short:
+                    staging.Aside(record.run, len(journal.launches)).take(afresh.cut_short)
+            except OSError as error:
+                raise cannot_write(record.run, error) from error
+            journal.forget()
+            self._locks.release_all()
+        record = journal.record = replace(record, run=None)
+        journal.too_late.clear()
+        remember(record, self.warn)
 
-    def _replan(self, plan: Plan, changes: Changes, choice: Choice, world_size: int | None = None) -> Plan:
-        record = replace(plan.record, changes=changes)
-        return make_plan(record, plan.output, choice, world_size or plan.world_size, auto=plan.auto)
+        def admit(run: Path) -> bool:
+            try:
+                found.extend(filter(None, [self._claim(run)]))
+            except CkptError as error:
+                if self._how.auto and error.code != "write_failed":
+                    found.append(error)
+                else:
+                    self.warn(error.message)
+            return not found
 
-    def _resume_once(self, plan: Plan) -> tuple[Plan, Ending, Observed]:
+        self._watch = Watch()
+        launcher = Launcher(journal, self._how, self._watch, self.warn, self._leader, admit)
+        skipped = tuple(journal.skipped_steps)
+        attempt = Attempt(record.command, None, None, None, record.changes, *_UNSEEN, skipped_steps=skipped)
+        ending = launcher.launch(attempt, Settings(self._how.auto, skipped_steps=skipped))
+        if not found:
+            return self._after(launcher.seen)
+        if isinstance(found[0], CkptError):
+            raise found[0]
+        if ending.outcome == "interrupted":
+            journal.launches.append(Launched(replace(attempt, detail=ending.detail, exit_status=ending.exit_status)))
+            return self._result()
+        self._how.say(f"{short(found[0].home or record.cwd)} has a history, so that start was called off.")
+        return self._take_up(found[0], record)
+
+    def _claim(self, run: Path) -> Journal | None:
+        """Make `run` the journal's home, or return the journal that it has already."""
+        journal = self._journal
+        if self._how.auto and (earlier_date := history.run_of_an_earlier_date(run, journal.record)):
+            with suppress(CkptError):  # If it is in use, this is a second experiment.
+                self._locks.take(earlier_date)
+                run = earlier_date
+        self._locks.take(run)
+        if self._how.auto and (earlier := history.journal_to_go_on_from(run, journal.record, adopts=self._adopts)):
+            return earlier
+        journal.home, journal.record = run, replace(journal.record, run=run)
+        journal.began_empty, journal.scheduler_job = not staging.steps_of_saves(run), sameness.scheduler_job()
+        return None
+
+    def _resume_once(self, plan: Plan) -> _Step:
+        journal = self._journal
+        is_first = journal.request is not None and not journal.launches
+        was_there = plan.output.is_dir() and any(plan.output.iterdir())
+        run_folder.require_on_python_path(plan.output)
+        self._locks.take(plan.output)
+        undo = run_folder.Undo(plan.output, plan.record.cwd, keeps_contents=was_there)
+        aside = staging.Aside(plan.output, len(journal.launches))
         self._announce(plan, "Resuming")
         self._watch = self._watch.rolled_back(plan.choice.checkpoint.step)
-        seen = Observed(self._watch, self.warn, lambda _: None)
-        words, staged = plan.command(), self._stage(plan)
-        undo = self._remember(plan.record)
+        launcher = Launcher(journal, self._how, self._watch, self.warn, self._leader)
         try:
-            ending = self._launch(plan.record, words, plan.output / OWN_FOLDER / "hook", plan.settings(), seen)
+            self._stage(plan, aside)
+            undo.note_staged()
+            remember(plan.record, self.warn)
+            launcher.launch(_attempt_of(plan), plan.settings())
         except CkptError as error:
-            if self._done and error.code in _REMEDIES_THAT_MAY_NOT_APPLY:
-                ending = Ending("refused", error.message.rstrip("."), 1)
-            else:
-                is_first = not self._done and seen.last_step is None
-                if is_first:
-                    undo()
-                    run_folder.unstage(plan.output, [*staged, plan.output / OWN_FOLDER])
-                if is_first and error.code == "rank_count" and seen.world_size and not self._ranks_were_reported:
-                    self._ranks_were_reported = True
-                    return self._resume_once(self._replan(plan, plan.changes, plan.choice, seen.world_size))
+            seen = launcher.seen
+            if error.code in _REMEDIES_THAT_MAY_NOT_APPLY and journal.outcome in ("out_of_memory", "refused"):
+                refused = replace(_attempt_of(plan), outcome="refused", detail=error.message.rstrip("."), exit_status=1)
+                journal.launches.append(Launched(refused))
+                return self._after(seen)
+            if is_first and seen.last_step is None:
+                aside.put_back()
+                undo.take_back()
+                self._locks.release(plan.output)
+            if error.code != "rank_count" or not seen.world_size or self._ranks_were_reported or seen.last_step:
                 raise
-        self._note(words, plan.choice, plan.changes, ending, seen)
-        return plan, ending, seen
+            self._ranks_were_reported = True
+            record = replace(plan.record, world_size=plan.choice.checkpoint.world_size)
+            again = make_plan(record, plan.output, plan.choice, seen.world_size, auto=plan.auto)
+            return replace(again, skipped_steps=plan.skipped_steps)
+        return self._after(launcher.seen)
+
+    def _stage(self, plan: Plan, aside: staging.Aside) -> None:
+        journal, step = self._journal, plan.choice.checkpoint.step
+        journal.record = plan.record
+        for run in (plan.output, *plan.record.earlier_runs):
+            with suppress(CkptError):  # An earlier run may be closed to this user.
+                journal.too_late |= staging.saves_after(run, step)
+        journal.store()
+        self._tell_of_rollback(plan)
+
+        def reshard(checkpoint: Path, output: Path, world_size: int) -> None:
+            for warning in self._how.reshard(checkpoint, output, world_size):
+                self.warn(warning)
+
+        try:
+            staging.stage(plan, aside, reshard)
+        except OSError as error:
+            raise cannot_write(plan.output, error) from error
+        if aside.moved:
+            self._how.say(f"  Moved to {short(aside.path)}: {listed(path.name for path in aside.moved)}")
+        if warning := store_watch(plan.output, self._watch, None, {}):
+            self.warn(warning)
+        # The launch will save under those names again.
+        journal.too_late = {save for save in journal.too_late if save[0] not in aside.moved and save[0].exists()}
+
+    def _after(self, seen: Observed) -> _Step:
+        journal, last, self._watch = self._journal, self._journal.attempts[-1], seen.watch
+        if last.outcome == "hung":
+            self._notifier.send("hang", run=journal.record.run, step=last.last_step, detail=last.detail)
+        is_first_launch = last.checkpoint is None
+        if seen.unwatched and is_first_launch:
+            journal.forget()
+        is_unwatched = seen.unwatched or (is_first_launch and not (seen.precision or seen.error or journal.home))
+        is_complete = seen.reached_last_step and last.outcome not in escalate.NUMERICAL
+        if last.outcome != "handed_over" and not (last.outcome == "node_lost" and not seen.unwatched):
+            if not self._how.auto or last.outcome in ("finished", "interrupted") or is_unwatched:
+                return self._result()
+            if is_complete:
+                advice = "The training itself reached its last step, so it is not launched again."
+                return replace(self._result(), advice=advice)
+        self._how.say(f"Attempt {len(journal.launches)} ended: {last.detail}.")
+        return self._next(is_rerun=False)
+
+    def _next(self, *, is_rerun: bool) -> _Step:
+        if run := self._journal.record.run:
+            try:
+                staging.finish_staging(run)
+            except OSError as error:
+                raise cannot_write(run, error) from error
+        step = decide(self._journal, self._how, self.log, is_rerun=is_rerun)
+        if not isinstance(step, GiveUp):
+            return step
+        if not self._journal.launches:
+            fix = "`ckpt doctor` on it says why. To overrule that, use `ckpt resume` with `--step`."
+            raise CkptError("no_good_checkpoint", f"No checkpoint in {run} is good enough to resume from.", fix, run)
+        return self._result(step.reason)
+
+    def _tell_of_rollback(self, plan: Plan | None) -> None:
+        journal = self._journal
+        if journal.launches and (journal.launches[-1].death or journal.outcome not in _NO_ROLLBACK):
+            last = journal.attempts[-1]
+            self._notifier.send(
+                "rollback",
+                run=journal.record.run,
+                attempt=len(journal.launches),
+                cause=last.outcome,
+                detail=last.detail,
+                from_step=last.last_step,
+                step=plan.choice.checkpoint.step if plan else 0,
+                checkpoint=plan.choice.checkpoint.path if plan else None,
+                changes=asdict(journal.record.changes),
+                skipped_steps=journal.skipped_steps,
+            )
 
     def _announce(self, plan: Plan, verb: str) -> None:
         save, say = plan.choice.checkpoint, self._how.say
-        say(f"{verb} from step {save.step}, {_short(save.path)}: {plan.choice.reason}.")
+        say(f"{verb} from step {save.step}, {short(save.path)}: {plan.choice.reason}.")
         if plan.reshards:
             say(f"  Reshard: from {counted(save.world_size or 0, 'rank')} to {plan.world_size}")
         say(f"  Changes: {plan.changes}")
-        say(f"  Output:  {_short(plan.output)}")
+        if skipped := [step for step in plan.skipped_steps if step > save.step]:
+            say(f"  Skipped: the update of step {listed(skipped)}, whose batch gave a NaN twice")
+        say(f"  Output:  {short(plan.output)}")
         if plan.record.cwd != Path.cwd():
             say(f"  Run in:  {plan.record.cwd}")
         self._how.alert(f"  Command: {shlex.join(plan.command())}")
 
-    def _stage(self, plan: Plan) -> list[Path]:
-        """Put the checkpoint into the new folder, and return all that is then in it."""
-        source, staged = plan.choice.checkpoint.path, plan.staged
-        if source == staged:
-            return []
-        try:
-            staged.parent.mkdir(parents=True, exist_ok=True)
-            if plan.reshards and plan.world_size:
-                self._reshard(plan, plan.world_size)
-            else:
-                run_folder.link_checkpoint(source, staged)
-            if tag_folder := plan.settings().tag_folder:
-                run_folder.name_latest(Path(tag_folder))
-            run_folder.carry_best_checkpoint(staged, source)
-        except BaseException as error:
-            with suppress(OSError):
-                (plan.output / OWN_FOLDER).rmdir()
-            run_folder.unstage(plan.output, [staged])
-            if not isinstance(error, OSError):
-                raise
-            message = f"{plan.output} cannot be prepared: {error}."
-            raise OutputError("write_failed", message, "Pass `--output` another folder.", plan.output) from error
-        return list(plan.output.iterdir())
-
-    def _reshard(self, plan: Plan, world_size: int) -> None:
-        """Reshard by way of links, so that a bare tag does not bring along the files of the run around it."""
-        save = plan.choice.checkpoint
-        (plan.output / OWN_FOLDER).mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=plan.output / OWN_FOLDER) as work:
-            links, resharded = Path(work, "links", save.path.name), Path(work, "resharded")
-            run_folder.link_checkpoint(save.path, links)
-            for warning in self._how.reshard(links, resharded, world_size):
-                self.warn(warning)
-            (resharded / save.path.name if save.tag_folder == save.path else resharded).rename(plan.staged)
-
-    def _remember(self, record: Record) -> Callable[[], None]:
-        """Write the record in the run and where it starts. Returns a function that takes the second back."""
-        pointer, before = record.cwd / WHERE_STARTED, None
-        with suppress(OSError):
-            before = pointer.read_bytes()
-        for path in (pointer, *([record.run / IN_RUN] if record.run else [])):
-            try:
-                if record.run:  # The script may not have made it yet.
-                    record.run.mkdir(parents=True, exist_ok=True)
-                write_record(record, path)
-            except OSError as error:
-                self.warn(f"The command could not be recorded in {path}: {error.strerror}.")
-
-        def undo() -> None:
-            with suppress(OSError):
-                pointer.unlink() if before is None else pointer.write_bytes(before)
-
-        return undo
-
-    def _launch(
-        self, record: Record, words: tuple[str, ...], folder: Path, settings: Settings, seen: Observed
-    ) -> Ending:
-        hook = HookFolder(folder, settings)
-        try:
-            stdout = _STDERR if self._how.stdout_to_stderr else None
-            return supervise(Launch(words, record.cwd, hook, self._how.grace_seconds, stdout), seen)
-        finally:
-            hook.remove()
-
-    def _note(
-        self, words: tuple[str, ...], choice: Choice | None, changes: Changes, ending: Ending, seen: Observed
-    ) -> None:
-        step, path, reason = (
-            (choice.checkpoint.step, choice.checkpoint.path, choice.reason) if choice else (None, None, None)
-        )
-        self._done.append(
-            Attempt(
-                words, step, path, reason, changes, ending.outcome, ending.detail, ending.exit_status, seen.last_step
-            )
-        )
-        if ending.outcome == "handed_over" or (self._how.auto and ending.outcome not in ("finished", "interrupted")):
-            self._how.say(f"Attempt {len(self._done)} ended: {ending.detail}.")
-
-    def _distrust_saves(self, seen: Observed) -> None:
-        if seen.death:
-            self._too_late |= choose.saved_since(seen.death.onset, seen.save_steps)
-
-    def _next_step(
-        self, record: Record, runs: list[Path], support: ResumeSupport | None, ending: Ending, seen: Observed
-    ) -> tuple[Changes, Choice] | str:
-        """Return what to try next and from where, or why there is nothing."""
-        failures = [attempt for attempt in self._done if attempt.outcome != "handed_over"]
-        if len(failures) >= self._how.max_attempts:
-            return f"Gave up after {counted(len(failures), 'attempt')}; `--max-attempts` allows more."
-        changes: Changes | None = record.changes
-        if ending.outcome in escalate.NUMERICAL:
-            changes = escalate.after_numerical_death(record.changes, seen.precision)
-        elif ending.outcome == "out_of_memory":
-            changes = escalate.after_running_out_of_memory(record.changes, seen, can_split=self._can_split(support))
-        elif ending.outcome == "refused":
-            changes = escalate.after_refused_remedy(record.changes, self._done[-2].changes)
-        if changes is None:
-            return "Nothing is left that would save memory."
-        choice = self.last_good(runs, changes)
-        if choice is None:
-            return "No good checkpoint is left to go back to."
-        if unreadable := choose.unreadable_after(choice, self.examine(runs[0])):
-            self.warn(unreadable.message)
-        crashed_twice = [attempt.outcome for attempt in failures[-2:]] == ["crashed", "crashed"]
-        if crashed_twice and choice.checkpoint.step == failures[-1].step:
-            return "It crashed twice in a row without reaching a new checkpoint."
-        return changes, choice
-
-    def _can_split(self, support: ResumeSupport | None) -> bool:
-        return (support is None or support.controls_batch) and all(
-            attempt.outcome != "refused" for attempt in self._done
-        )
-
-    def _result(
-        self, record: Record, ending: Ending, support: ResumeSupport | None, gave_up: str = ""
-    ) -> TrainingResult:
-        advice = " ".join(filter(None, (gave_up, _advice(record, ending.outcome, support)))) or None
-        status = (ending.exit_status if ending.outcome in ("crashed", "out_of_memory") else 0) or 1
-        return TrainingResult(
-            ending.outcome,
-            status if gave_up else ending.exit_status,
-            record.run,
-            record.cwd,
-            tuple(self._done),
-            advice,
-            tuple(self.log.warnings),
-        )
+    def _result(self, gave_up: str = "") -> TrainingResult:
+        journal, last = self._journal, self._journal.attempts[-1]
+        run = journal.record.run
+        has_saved = run is not None and (last.outcome == "finished" or bool(staging.steps_of_saves(run)))
+        record = replace(journal.record, changes=last.changes, run=run if has_saved else None)
+        advice = advice_after(record, last.outcome, controls_batch=controls_batch(journal, self.log))
+        if self._how.auto and last.outcome == "interrupted" and not gave_up:
+            advice = f"The same command goes on from here. {advice}".strip()
+        status = last.exit_status or 0
+        if gave_up and not (status and last.outcome in ("crashed", "out_of_memory")):
+            status = 1
+        advice = f"{gave_up} {advice}".strip()
+        return TrainingResult(last.outcome, status, record.run, record.cwd, journal.attempts, advice or None, ())
 
 
-def _advice(record: Record, outcome: str, support: ResumeSupport | None) -> str:
-    changes = record.changes
-    if outcome == "finished":
-        return ""
-    if record.run is None:
-        return "Lower the script's batch size, or turn on gradient checkpointing." if outcome == "out_of_memory" else ""
-    again = ("ckpt", "resume", _short(record.run))
-    if outcome in escalate.NUMERICAL:
-        return f"Try {command(*again, '--fp32', '--lr-scale', f'{changes.lr_scale / 2:g}')}."
-    if outcome not in ("out_of_memory", "refused"):
-        return f"To go on from the last good step, run {command(*again)}."
-    if support is not None and not support.controls_batch:
-        return (
-            f"Try {command(*again, '--gradient-checkpointing')}, or `--bf16`. `--split-batch` cannot reach the "
-            "script's loop: lower the batch size and raise the accumulation with the script's own flags."
-        )
-    return (
-        f"Try {command(*again, '--split-batch', changes.split_batch * 2)}, which keeps the global batch, "
-        "or `--gradient-checkpointing`, or `--bf16` in place of fp32."
+_UNSEEN = (UNSEEN_ENDING.outcome, UNSEEN_ENDING.detail)
+_NO_ROLLBACK = ("finished", "interrupted", "handed_over")
+
+
+def _attempt_of(plan: Plan) -> Attempt:
+    save, reason = plan.choice.checkpoint, plan.choice.reason
+    return Attempt(
+        plan.command(), save.step, save.path, reason, plan.changes, *_UNSEEN, skipped_steps=plan.skipped_steps
     )
-
-
-def _folder_for_first_hook(cwd: Path) -> Path:
-    """Make a folder for the hook while the run's is not known. Other nodes see the working directory, not /tmp."""
-    is_usable = os.access(cwd, os.W_OK) and os.pathsep not in str(cwd)
-    return Path(tempfile.mkdtemp(prefix=".ckpt-hook-", dir=cwd if is_usable else None))
-
-
-def _moved(path: Path, old: Path, new: Path) -> Path:
-    is_moved = path.is_relative_to(old) and not path.is_relative_to(old / OWN_FOLDER)
-    return new / path.relative_to(old) if is_moved else path
-
-
-def _short(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

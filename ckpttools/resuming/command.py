@@ -10,7 +10,9 @@ from pathlib import Path
 
 from ckpttools.errors import NotFoundError, UnsupportedError, UsageError
 from ckpttools.fixes import command as command_line
+from ckpttools.resuming.sameness import flags_and_values
 
+_NAMES_THE_OUTPUT = re.compile(r"-*(\w+\.)*(output|out|save)[-_]?dir")
 _PYTHON = re.compile(r"python[\d.]*")
 _RANKS_PER_NODE = {"torchrun": "--nproc-per-node", "deepspeed": "--num-gpus", "accelerate": "--num-processes"}
 _TORCHRUN_MODULES = ("torch.distributed.run", "torch.distributed.launch")
@@ -43,12 +45,19 @@ def require_runnable(command: Sequence[str], cwd: Path, *, needs_hook: bool) -> 
 
 
 def require_single_supervisor() -> None:
+    """Raise if a ckpt runs in each task. They agree with one another only under `--auto`, with a command given."""
     tasks = os.environ.get("SLURM_STEP_NUM_TASKS") or ("LOCAL_RANK" in os.environ and os.environ.get("WORLD_SIZE"))
     if tasks and tasks != "1":
         raise UsageError(
             f"ckpt was started as one of {tasks} tasks, and each would make a run folder of its own.",
             "Start it once, with the launcher after it: `ckpt resume RUN -- srun torchrun ...`.",
         )
+
+
+def output_named_by(words: Sequence[str], cwd: Path) -> Path | None:
+    """Return the folder that a flag such as `--output_dir` names."""
+    values = [value for flag, value in flags_and_values(words) if value and _NAMES_THE_OUTPUT.fullmatch(flag.lower())]
+    return Path(os.path.realpath(cwd / os.path.expanduser(values[-1]))) if values else None
 
 
 def flag_that_skips_hook(words: Sequence[str]) -> str | None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ckpttools.health.report import TRAINING_FAULTS, RunReport, errors_in
 from ckpttools.resuming.changes import Changes
-from ckpttools.resuming.observed import Observed
+from ckpttools.resuming.journal import Launched
 
 NUMERICAL = ("loss_scale", "nan_loss", "diverged")
 
@@ -22,12 +22,12 @@ def after_numerical_death(changes: Changes, precision: str | None) -> Changes:
     return replace(changes, lr_scale=changes.lr_scale / 2)
 
 
-def after_running_out_of_memory(changes: Changes, seen: Observed, *, can_split: bool) -> Changes | None:
+def after_running_out_of_memory(changes: Changes, last: Launched, *, can_split: bool) -> Changes | None:
     """Return a smaller micro-batch while there is one, then gradient checkpointing, and then None."""
     # Where the launch died before its first step, the hook will say so if a remedy does not apply.
-    if can_split and seen.micro_batch != 1:
+    if can_split and last.micro_batch != 1:
         return replace(changes, split_batch=changes.split_batch * 2)
-    if not changes.gradient_checkpointing and (seen.can_checkpoint_activations or seen.training_since is None):
+    if not changes.gradient_checkpointing and (last.can_checkpoint_activations or not last.has_trained):
         return replace(changes, gradient_checkpointing=True)
     return None
 

@@ -12,6 +12,7 @@ from ckpttools.resuming.hook.paths import redirect_arguments
 from ckpttools.resuming.hook.settings import Settings
 from ckpttools.resuming.ranks import global_batch_to_keep, may_hide_ranks
 from ckpttools.resuming.record import Record
+from ckpttools.runs.file_saves import place_of
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Plan:
     choice: Choice
     world_size: int | None
     auto: bool
+    skipped_steps: tuple[int, ...] = ()
 
     @property
     def changes(self) -> Changes:
@@ -30,12 +32,14 @@ class Plan:
 
     @property
     def reshards(self) -> bool:
-        return self.choice.checkpoint.world_size not in (None, self.world_size)
+        """True if ckpt must write the state anew for other ranks. FSDP spreads its own as it loads."""
+        save = self.choice.checkpoint
+        return save.tag_folder is not None and save.world_size not in (None, self.world_size)
 
     @property
     def staged(self) -> Path:
         """The checkpoint's place in the new run."""
-        return self._moved(self.choice.checkpoint.path)
+        return self._moved(place_of(self.choice.checkpoint.path))
 
     def _moved(self, path: Path) -> Path:
         return self.output / path.relative_to(self.choice.run)
@@ -59,6 +63,10 @@ class Plan:
             split_batch=changes.split_batch,
             batch_per_rank=changes.global_batch // ranks if changes.global_batch else None,
             gradient_checkpointing=changes.gradient_checkpointing,
+            in_place=not self.record.earlier_runs,
+            skipped_steps=self.skipped_steps,
+            stops_at_last_step=True,
+            kept_checkpoint=str(self.staged) if self.auto else None,
         )
 
     def command(self) -> tuple[str, ...]:

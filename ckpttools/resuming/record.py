@@ -1,31 +1,24 @@
-"""The record of a launch, which lets `ckpt resume` do without a command.
-
-A record is signed with a key in the user's state folder. One that arrived with a download has no valid signature, and
-its command is not run unasked.
-"""
+"""The record of a launch, which lets `ckpt resume` do without a command. One that is not signed is not run unasked."""
 
 from __future__ import annotations
 
 import dataclasses
-import hashlib
-import hmac
 import json
 import math
 import os
-import secrets
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ckpttools.errors import DamagedError, StorageError, UnsupportedError
+from ckpttools.errors import DamagedError, UnsupportedError
 from ckpttools.log import Log
 from ckpttools.models.file_roles import is_open_to_us
 from ckpttools.resuming.changes import Changes
+from ckpttools.resuming.signed import is_signed, read_fields, write_signed
 from ckpttools.storage.address import Url
-from ckpttools.storage.retry import is_denied
 from ckpttools.storage.stores import disk_catalog
-from ckpttools.storage.text import json_bytes, read_json_object
 
 RECORD_VERSION = 1
 # Trainer's `push_to_hub` leaves out names that start with an underscore.
@@ -59,35 +52,32 @@ class FoundRecord:
 
 
 def write_record(record: Record, path: Path) -> None:
-    """Write a record that its owner alone can read, since a command line may hold a token."""
-    fields = _fields(record)
-    path.parent.mkdir(exist_ok=True)
-    _write_private(path, json_bytes(fields | {"signature": _signature(fields, create_key=True)}))
+    write_signed(_fields(record), path)
+
+
+def remember(record: Record, warn: Callable[[str], None]) -> None:
+    """Write the record where the training starts, and in its run if that is known."""
+    for path in (record.cwd / WHERE_STARTED, *([record.run / IN_RUN] if record.run else [])):
+        try:
+            if record.run:  # The script may not have made it yet.
+                record.run.mkdir(parents=True, exist_ok=True)
+            write_record(record, path)
+        except OSError as error:
+            warn(f"The command could not be recorded in {path}: {error.strerror}.")
 
 
 def read_record(path: Path) -> FoundRecord | None:
-    disk = disk_catalog(Log())
-    try:
-        status = disk.status(path)
-    except StorageError as error:
-        if not is_denied(error):
-            raise
-        status = None
-    # Another user's record is theirs alone.
-    if status is None or not status.is_file or not (isinstance(path, Url) or os.access(path, os.R_OK)):
+    if (fields := read_fields(path)) is None:
         return None
-    fields = read_json_object(disk.file(path))
     version = fields.get("version")
     if version != RECORD_VERSION:
         message = f"{path} is a record of version {version!r}, and this ckpt reads version {RECORD_VERSION}."
         raise UnsupportedError("record_version", message, f"Upgrade ckpttools. Or: {_REPLACE}", path)
     try:
-        record = _parse(fields)
+        record = parse_record(fields)
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise DamagedError("bad_record", f"{path} is not a valid record ({error}).", _REPLACE, path) from error
-    expected = _signature(_fields(record), create_key=False)
-    trusted = expected is not None and hmac.compare_digest(ascii(expected), ascii(fields.get("signature")))
-    return FoundRecord(record, path, trusted)
+    return FoundRecord(record, path, is_signed(_fields(record) | {"signature": fields.get("signature")}))
 
 
 def record_for(run: Path) -> FoundRecord | None:
@@ -118,7 +108,7 @@ def _fields(record: Record) -> dict[str, Any]:
     return {"version": RECORD_VERSION} | fields
 
 
-def _parse(fields: dict[str, Any]) -> Record:
+def parse_record(fields: dict[str, Any]) -> Record:
     changes, world_size = Changes(**fields["changes"]), fields["world_size"]
     counts = (changes.split_batch, changes.global_batch or 1, changes.precision_until_step or 1, world_size or 1)
     if not (
@@ -141,27 +131,3 @@ def _texts(value: object) -> tuple[str, ...]:
     if not isinstance(value, list) or not all(isinstance(item, str) and "\0" not in item for item in value):
         raise TypeError("expected a list of strings")
     return tuple(value)
-
-
-def _signature(fields: dict[str, Any], *, create_key: bool) -> str | None:
-    """Sign the fields. Returns None where the user has no key and none can be kept."""
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    key_file = Path(state, "ckpttools", "record.key")
-    try:
-        if create_key and not key_file.exists():
-            key_file.parent.mkdir(parents=True, exist_ok=True)
-            _write_private(key_file, secrets.token_bytes(32))
-        key = key_file.read_bytes()
-    except OSError:
-        return None
-    return hmac.new(key, json.dumps(fields, sort_keys=True).encode(), hashlib.sha256).hexdigest() if key else None
-
-
-def _write_private(path: Path, data: bytes) -> None:
-    temporary = path.with_name(f"{path.name}.{secrets.token_hex(4)}.tmp")
-    try:
-        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.write(data)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)

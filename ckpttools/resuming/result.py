@@ -12,8 +12,8 @@ from ckpttools.resuming.changes import Changes
 class Attempt:
     """One launch. `step` and `checkpoint` are where it began, and are None for a training from scratch.
 
-    `outcome` is finished, handed_over, interrupted, crashed, out_of_memory, loss_scale, nan_loss, diverged, refused,
-    or planned in a dry run.
+    `outcome` is finished, handed_over, interrupted, crashed, hung, node_lost, out_of_memory, loss_scale, nan_loss,
+    diverged, refused, or planned in a dry run.
     """
 
     command: tuple[str, ...]
@@ -25,6 +25,8 @@ class Attempt:
     detail: str
     exit_status: int | None = None
     last_step: int | None = None
+    skipped_steps: tuple[int, ...] = ()
+    """Steps whose update was left out, since their batch gave a NaN twice."""
 
 
 @dataclass(frozen=True)

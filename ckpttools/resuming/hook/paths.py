@@ -83,7 +83,8 @@ def _redirected(flag: str, value: str, cwd: str, settings: Settings) -> str:
     real = os.path.realpath(os.path.join(cwd, os.path.expanduser(value)))
     moved = in_new_run(real, settings)
     folder, name = os.path.split(settings.checkpoint)
-    if moved is None or moved == real:
+    # In place, the checkpoint that the command names may have been moved aside.
+    if moved is None or (moved == real and not (settings.in_place and _RESUMES.search(flag))):
         return value
     if moved in (settings.run, folder):
         return moved
@@ -100,6 +101,8 @@ def _is_checkpoint_name(name: str, chosen: str, settings: Settings) -> bool:
 
 def remove_links(folder: str) -> None:
     """A save into the staged checkpoint would otherwise write through its links, into the originals."""
+    if os.path.islink(folder) and os.path.isfile(folder):
+        os.unlink(folder)
     for parent, _, names in os.walk(folder):
         for name in names:
             path = os.path.join(parent, name)

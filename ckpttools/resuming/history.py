@@ -1,0 +1,147 @@
+"""Finding the journal that a command goes on from."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ckpttools.errors import CkptError
+from ckpttools.resuming.changes import Changes
+from ckpttools.resuming.choose import saved_in
+from ckpttools.resuming.journal import JOURNAL, WITHOUT_JOURNAL, Journal, read_journal
+from ckpttools.resuming.record import IN_RUN, WHERE_STARTED, Record, read_record
+from ckpttools.resuming.sameness import flags_and_values, in_any_job, scheduler_job
+
+# What Hydra, `date` and Lightning put into a folder's name at each launch.
+_STAMP = re.compile(r"20\d\d([-_]?\d\d){2}[-_/T]?\d\d([-_:]?\d\d){1,2}|(?<=/version_)\d+")
+_HYDRA_CONFIG = Path(".hydra", "config.yaml")
+_ENDS_BY_ITSELF = ("finished", "interrupted")
+
+
+def run_named_by(record: Record) -> Path | None:
+    """Return the folder among the command's arguments that this very command has trained in."""
+    for _, value in flags_and_values(record.command[1:]):
+        folder = Path(os.path.realpath(record.cwd / os.path.expanduser(value)))
+        if any(journal.home == folder and _is_same_command(journal.record, record) for journal in _journals([folder])):
+            return folder
+    return None
+
+
+def run_of_an_earlier_date(run: Path, record: Record) -> Path | None:
+    """Return the folder that the same job trained in before, if the script names a newly stamped one each time."""
+    stamps = [found.span() for found in _STAMP.finditer(str(run))]
+    if not stamps:
+        return None
+    start, end = stamps[-1]
+    pattern = (
+        glob.escape(str(run)[:start]) + re.sub(r"\d+", "[0-9]*", str(run)[start:end]) + glob.escape(str(run)[end:])
+    )
+    for journal in _journals(map(Path, glob.glob(pattern))):
+        if journal.home and journal.home != run and _is_same_command(journal.record, record):
+            config, earlier_config = _hydra_config(run), _hydra_config(journal.home)
+            is_same_job = journal.scheduler_job is not None and journal.scheduler_job == scheduler_job()
+            # One job may run several configs, so its id counts only where there is no config to compare.
+            if config == earlier_config and (config is not None or is_same_job):
+                return journal.home
+    return None
+
+
+def journal_to_go_on_from(run: Path, record: Record, *, adopts: bool) -> Journal | None:
+    """Return the history of the folder that `ckpt run --auto` was about to train in, or None if it has none.
+
+    With `adopts`, saves that were made without a journal count as a history too.
+    """
+    journal = read_journal(run)
+    if journal is not None and not (journal.is_trusted and journal.home == run):
+        _require_no_rollback(journal, run)
+        adopts |= journal.home == run
+        journal = None
+    if journal is None and not (adopts and saved_in(run)):
+        return None
+    current = journal.record.run if journal and journal.record.run else run
+    if (adopts or (journal and journal.outcome not in _ENDS_BY_ITSELF)) and (
+        later := _resumed_by_hand(current, record)
+    ):
+        return next(_journals([later]), None) or _adopted(later, record)
+    return journal or _adopted(run, record)
+
+
+def journal_of_request(request: str, source: Path, output: Path | None) -> Journal | None:
+    """Return the journal of the newest `ckpt resume` with these arguments."""
+    folders = [output] if output else [source, *_resumes_beside(source)]
+    return next((found for found in _journals(folders) if found.request == request and found.home in folders), None)
+
+
+def journal_about(run: Path, earlier_runs: Iterable[Path]) -> Journal | None:
+    """Return the journal of the training that saves into `run`."""
+    return next((journal for journal in _journals([run, *earlier_runs]) if journal.record.run == run), None)
+
+
+def _journals(folders: Iterable[Path]) -> Iterator[Journal]:
+    """Yield the trusted journals in these folders, newest first."""
+    for folder in _newest_first(folders, JOURNAL):
+        with suppress(CkptError):
+            if (journal := read_journal(folder)) and journal.is_trusted:
+                yield journal
+
+
+def _newest_first(folders: Iterable[Path], file: Path) -> list[Path]:
+    times = {}
+    for folder in folders:
+        with suppress(OSError):
+            times[folder] = (folder / file).stat().st_mtime_ns
+    return sorted(times, key=times.__getitem__, reverse=True)
+
+
+def _resumes_beside(run: Path) -> list[Path]:
+    stem = re.sub(r"-resume-\d+$", "", run.name)
+    return list(run.parent.glob(f"{glob.escape(stem)}-resume-*"))
+
+
+def _resumed_by_hand(run: Path, record: Record) -> Path | None:
+    """Return the newest folder in which the same command went on from `run`."""
+    paths = [folder / IN_RUN for folder in _newest_first(_resumes_beside(run), IN_RUN)]
+    for path in (record.cwd / WHERE_STARTED, *paths):
+        with suppress(CkptError):
+            found = read_record(path)
+            later = found.record if found and found.trusted and _is_same_command(found.record, record) else None
+            if later and later.run and later.run.is_dir() and run in later.earlier_runs:
+                return later.run
+    return None
+
+
+def _adopted(run: Path, record: Record) -> Journal:
+    found = read_record(run / IN_RUN)
+    is_own = found and found.trusted and found.record.run == run
+    return Journal(found.record if found and is_own else replace(record, run=run), home=run)
+
+
+def _require_no_rollback(journal: Journal, run: Path) -> None:
+    """Raise if a journal that cannot be obeyed cannot be ignored either: the run's newest saves may be the bad ones."""
+    if journal.record.run == journal.home and journal.record.changes == Changes() and not journal.too_late:
+        return
+    if journal.is_trusted:
+        cause, fix = f"was written for {journal.home}", "Move the run back."
+    else:
+        cause = "was not signed with your key on this machine"
+        fix = "If each restart has a new home folder, set XDG_STATE_HOME to a folder that lasts."
+    message = f"{run / JOURNAL} {cause}, and says that the training went on in {journal.record.run}"
+    raise CkptError(
+        "untrusted_record", f"{message} with {journal.record.changes}.", f"{fix} {WITHOUT_JOURNAL}", run / JOURNAL
+    )
+
+
+def _is_same_command(one: Record, other: Record) -> bool:
+    return one.cwd == other.cwd and in_any_job(one.command) == in_any_job(other.command)
+
+
+def _hydra_config(run: Path) -> bytes | None:
+    for folder in (run, run.parent):
+        with suppress(OSError):
+            return (folder / _HYDRA_CONFIG).read_bytes()
+    return None

@@ -1,0 +1,115 @@
+"""Making the chosen checkpoint the newest in the folder that the next launch trains in.
+
+Each step is one rename, so after a kill the same checkpoint is chosen again and the rest is done.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from ckpttools.resuming import run_folder
+from ckpttools.resuming.choose import folder_now
+from ckpttools.resuming.journal import SaveAt
+from ckpttools.resuming.plan import Plan
+from ckpttools.resuming.record import OWN_FOLDER
+from ckpttools.runs.find import find_saves
+
+_WORK, _READY = Path(OWN_FOLDER, "staging"), Path(OWN_FOLDER, "staged")
+_LARGEST_LOG_BYTES = 50_000_000
+
+
+class Aside:
+    """The folder in a run that takes what an attempt left. Nothing that is put there is ever deleted or replaced."""
+
+    def __init__(self, run: Path, attempt: int) -> None:
+        folders = (run / OWN_FOLDER / f"attempt-{number}" for number in itertools.count(max(attempt, 1)))
+        self.run, self.path = run, next(folder for folder in folders if not os.path.lexists(folder))
+        self.moved: list[Path] = []
+
+    def take(self, saves: Iterable[Path]) -> None:
+        for save in saves:
+            self._place_of(save).parent.mkdir(parents=True, exist_ok=True)
+            save.rename(self._place_of(save))
+            self.moved.append(save)
+
+    def copy_loose_files(self, saves: set[Path], since: float) -> None:
+        """Copy what the next launch may write over: logs, and a final model. The originals may be its inputs."""
+        for file in (entry for entry in self.run.iterdir() if entry.is_file() and entry not in saves):
+            status = file.stat()
+            if status.st_size <= _LARGEST_LOG_BYTES or status.st_mtime >= since:
+                self.path.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(file, self._place_of(file))
+
+    def put_back(self) -> None:
+        """Return the saves of a launch that was refused before its first step."""
+        for save in self.moved:
+            with suppress(OSError):
+                if not os.path.lexists(save):
+                    self._place_of(save).rename(save)
+        with suppress(OSError):
+            shutil.copyfile(self.path / "latest", self.run / "latest")
+
+    def _place_of(self, path: Path) -> Path:
+        return self.path / path.relative_to(self.run)
+
+
+def steps_of_saves(run: Path) -> dict[Path, int]:
+    """Return the saves that are on the disk, oldest first."""
+    saves = find_saves(folder_now(run)) if run.is_dir() else []
+    return {save.path: save.step for save in saves if save.path != run and os.path.lexists(save.path)}
+
+
+def saves_after(run: Path, step: int) -> set[SaveAt]:
+    return {save for save in steps_of_saves(run).items() if save[1] > step}
+
+
+def stage(plan: Plan, aside: Aside, reshard: Callable[[Path, Path, int], None]) -> None:
+    source, staged, run = plan.choice.checkpoint.path, plan.staged, plan.output
+    saves = steps_of_saves(run)
+    aside.copy_loose_files(set(saves), source.stat().st_mtime)
+    # Oldest first, since the newest one's log may be what condemns the others.
+    aside.take(path for path, step in saves.items() if step > plan.choice.checkpoint.step and path != staged)
+    if source != staged and plan.choice.run == run:  # The hook kept this file when the script saved over it.
+        aside.take([staged] if os.path.lexists(staged) else [])
+        source.rename(staged)
+    elif source != staged or plan.reshards:
+        try:
+            built = _build(plan, reshard)
+            (run / _READY).mkdir(exist_ok=True)
+            built.rename(run / _READY / quote(str(staged.relative_to(run)), safe=""))
+        finally:
+            shutil.rmtree(run / _WORK, ignore_errors=True)
+        aside.take([staged] if os.path.lexists(staged) else [])
+        finish_staging(run)
+        run_folder.carry_best_checkpoint(staged, source)
+    if tag_folder := plan.settings().tag_folder:
+        run_folder.name_latest(Path(tag_folder))
+
+
+def finish_staging(run: Path) -> None:
+    """Put a whole staged checkpoint into its place, unless the one that it was made from is still there."""
+    for ready in (run / _READY).glob("*"):
+        place = run / unquote(ready.name)
+        if not os.path.lexists(place) and Path(os.path.realpath(place)).is_relative_to(run):
+            place.parent.mkdir(parents=True, exist_ok=True)
+            ready.rename(place)
+    shutil.rmtree(run / _READY, ignore_errors=True)
+
+
+def _build(plan: Plan, reshard: Callable[[Path, Path, int], None]) -> Path:
+    """Reshard by way of links, so that a bare tag does not bring along the files of the run around it."""
+    save, work = plan.choice.checkpoint, plan.output / _WORK
+    shutil.rmtree(work, ignore_errors=True)
+    links, resharded = work / "links" / save.path.name, work / "resharded"
+    links.parent.mkdir(parents=True)
+    run_folder.link_checkpoint(save.path, links)
+    if not (plan.reshards and plan.world_size):
+        return links
+    reshard(links, resharded, plan.world_size)
+    return resharded / save.path.name if save.tag_folder == save.path else resharded
