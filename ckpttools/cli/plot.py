@@ -81,6 +81,6 @@ def _panel(title: str, curve: _Curve, height: int, column_of: Callable[[int], in
 
 
 def _label(value: float) -> str:
-    if value.is_integer() and abs(value) < 1e7:
+    if float(value).is_integer() and abs(value) < 1e7:
         return f"{value:.0f}"
     return next(text for digits in (3, 2, 1) if len(text := f"{value:.{digits}g}") <= _MARGIN - 2)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,8 +13,6 @@ from ckpttools.errors import CkptError, DamagedError, UnsupportedError
 from ckpttools.health.watched import WATCH_FILE, Fault, SeenSave, Watched, read_watched, samples_of
 from ckpttools.log import Log
 from ckpttools.resuming.watch import Death, Watch
-from ckpttools.runs.file_saves import place_of
-from ckpttools.runs.find import find_saves
 from ckpttools.storage.catalog import Catalog
 from ckpttools.storage.stores import disk_catalog
 
@@ -30,7 +28,9 @@ def store_watch(run: Path, watch: Watch, death: Death | None, save_steps: Mappin
     fault = Fault(death.kind, death.onset, death.message) if death else None
     try:
         known = _known_saves(disk, run)
-        saves = [_judged(save, watch, fault) for save in _with_new_saves(known, disk, run, watch.launch, save_steps)]
+        # A file that an earlier launch wrote is reported again when it is moved aside.
+        own = {saved: step for saved, step in save_steps.items() if step > watch.began_at}
+        saves = [_judged(save, watch, fault) for save in _with_new_saves(known, disk, run, watch.launch, own)]
         record = Watched(watch.points, watch.new_levels, watch.judges_level, _worth_keeping(saves, run), fault)
         _replace(path, json.dumps(record.as_json(), separators=(",", ":")))
     except (CkptError, OSError) as error:
@@ -69,22 +69,7 @@ def _with_new_saves(
             with suppress(CkptError):  # Rotated away, or moved aside.
                 if samples := samples_of(disk.open(path)):
                     saves[launch, name, step] = SeenSave(name, step, launch, step, samples)
-    found = list(saves.values())
-    if any(path.is_file() for path in list(save_steps)[-1:]):
-        with suppress(CkptError):
-            found += list(_overwritten_meanwhile(found, disk, run, launch, save_steps))
-    return found
-
-
-def _overwritten_meanwhile(
-    known: list[SeenSave], disk: Catalog, run: Path, launch: str, save_steps: Mapping[Path, int]
-) -> Iterator[SeenSave]:
-    """Yield the kept files of a loop that saved again before its previous save could be sampled."""
-    for save in find_saves(disk.folder(run)):
-        if place_of(save.path) != save.path and save.step <= save_steps.get(place_of(save.path), -1):
-            samples = samples_of(disk.file(save.path))
-            if all(seen.samples != samples for seen in known):
-                yield SeenSave(str(save.path.relative_to(run)), save.step, launch, save.step, samples)
+    return list(saves.values())
 
 
 def _judged(save: SeenSave, watch: Watch, fault: Fault | None) -> SeenSave:

@@ -114,6 +114,12 @@ def test_a_loop_without_a_log_is_judged_by_the_watch_wherever_it_is_copied(tmp_p
     assert choose.last_good_checked(copy, Log(), quick=False, stays_in_fp16=True)[0].checkpoint.step == 120
 
 
+def test_the_record_is_read_from_a_bucket(tmp_path, s3):
+    train(tmp_path, diverging, 300, every=60)
+
+    assert bad_steps(s3.upload(tmp_path, "run")) == [180]
+
+
 def test_a_rollback_clears_only_the_saves_that_it_replaces(tmp_path):
     train(tmp_path, diverging, 300)
     shutil.copytree(tmp_path / "step_140", tmp_path / "_ckpt/attempt-1/step_140")
