@@ -21,7 +21,7 @@ def may_hide_ranks(save: CheckpointReport) -> bool:
 def global_batch_to_keep(save: CheckpointReport, world_size: int, held: int | None) -> int | None:
     """Return the samples per step that the checkpoint was trained with. Raises if the new ranks cannot keep that.
 
-    None means that the state fits the new ranks, and that the batch is the script's own to adapt.
+    None means that the state fits the new ranks, and that only the script knows its batch.
     """
 
     def cannot(reason: str, other_way: str = "") -> MismatchError:
@@ -30,10 +30,10 @@ def global_batch_to_keep(save: CheckpointReport, world_size: int, held: int | No
 
     framework, controls_batch = framework_named(save.framework), support_for(save).controls_batch
     if save.path.is_dir() and framework.fits_any_rank_count(folder := folder_now(save.path)):
-        if not controls_batch:
-            return None
         per_rank = framework.samples_per_rank(folder)
         samples = per_rank and save.world_size and per_rank * save.world_size
+        if not controls_batch or not (held or samples):
+            return None
     else:
         if may_hide_ranks(save) and save.world_size == 1:
             hint = f". If it was trained on {world_size} and saved by the main process alone, add "

@@ -1,11 +1,13 @@
-"""FSDP: a script's own precision policy, and an Accelerate loop's scheduler on another number of ranks."""
+"""FSDP: a script's own precision policy, and the batch and the schedule on another number of ranks."""
 
 from __future__ import annotations
 
 import glob
+import json
 import math
 import os
 import sys
+from contextlib import suppress
 from typing import Any
 
 from .patching import Function, Patches
@@ -34,12 +36,38 @@ def patch_policy(module: Any, patches: Patches, session: Session) -> None:
             patches.around(getattr(module, name), "__init__")(init)
 
 
+def report_global_batch(trainer: Any, session: Session) -> None:
+    """On other ranks, end the launch with the batch to keep. Trainer saves no arguments beside sharded state."""
+    args, now = trainer.args, rank_and_world_size()[1]
+    before = _count_files(session, "rng_state_*.pth") or 1
+    if before == now or session.settings.batch_per_rank or not _count_files(session, "pytorch_model_fsdp*"):
+        return
+    message = f"The launch has {now} rank{'s' * (now != 1)}, and the checkpoint is for {before}."
+    shares_batches = getattr(getattr(args, "accelerator_config", None), "split_batches", False)
+    if shares_batches or getattr(args, "parallelism_config", None) is not None:
+        session.refuse("rank_count", f"{message} Its ranks do not each read a batch of their own.", f"Launch {before}.")
+    with open(os.path.join(str(session.settings.checkpoint), "trainer_state.json"), encoding="utf-8") as file:
+        state = json.load(file)
+    per_part = (state.get("train_batch_size") or args.per_device_train_batch_size) * before
+    parts = session.script_accumulation or args.gradient_accumulation_steps
+    # The script's accumulation may have been adapted to the new ranks already. A stream has no length to tell by.
+    with suppress(TypeError, NotImplementedError, ZeroDivisionError):
+        batches = math.ceil(len(trainer.train_dataset) / per_part)
+        steps_per_epoch = state["global_step"] / state["epoch"]
+        if abs(batches / parts - steps_per_epoch) >= 1:
+            parts = max(round(batches / steps_per_epoch), 1)
+    session.refuse("rank_count", message, f"Launch {before}.", world_size=now, global_batch=per_part * parts)
+
+
+def _count_files(session: Session, pattern: str) -> int:
+    return len(glob.glob(os.path.join(glob.escape(str(session.settings.checkpoint)), pattern)))
+
+
 def follow_rank_count(accelerator: Any, session: Session) -> None:
     """Call once an Accelerate loop has loaded its state, which FSDP has spread over however many ranks there are."""
     if accelerator.distributed_type != "FSDP":
         return
-    pattern = os.path.join(glob.escape(str(session.settings.checkpoint)), "random_states_*.pkl")
-    before, now = len(glob.glob(pattern)), rank_and_world_size()[1]
+    before, now = _count_files(session, "random_states_*.pkl"), rank_and_world_size()[1]
     if before == now:
         return
     accelerator.step = 0  # A rank that is new has loaded no count of micro-batches, and all must agree.

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import sys
+from contextlib import contextmanager
 from types import ModuleType
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 Function = Callable[..., Any]
 
@@ -52,6 +53,19 @@ def need(owner: Any, name: str) -> Any:
     if not hasattr(owner, name):
         raise MisfitError(f"{_label(owner)}.{name} is missing")
     return getattr(owner, name)
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Give one object an attribute of its own for a while."""
+    fields = vars(owner)
+    before = {name: fields[name]} if name in fields else {}
+    fields[name] = value
+    try:
+        yield
+    finally:
+        fields.pop(name, None)
+        fields.update(before)
 
 
 def _label(owner: Any) -> str:
