@@ -54,8 +54,7 @@ class HangWatch:
         if not self._hook.is_writable() or time.monotonic() - now > _LONGEST_GAP_SECONDS:
             return None
         phases = " or ".join(sorted({pulse.phase for pulse in pulses}))
-        after = "" if last_step is None else f" after step {last_step}"
-        return f"no rank showed life for {quiet:.0f} s in the {phases}{after}"
+        return f"no rank showed life for {quiet:.0f} s (phase: {phases})"
 
     def _is_not_running(self) -> bool:
         """The ranks here are suspended or gone, or one is under a debugger."""

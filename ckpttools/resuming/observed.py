@@ -22,6 +22,7 @@ class Observed:
     on_run_folder: Callable[[Path], None]
     precision: str | None = None
     world_size: int | None = None
+    global_batch: int | None = None
     micro_batch: int | None = None
     can_checkpoint_activations: bool = False
     training_since: float | None = None
@@ -163,6 +164,7 @@ class Observed:
             case "refused" if self.refusal is None:
                 self.refusal = CkptError(event["code"], event["message"], event["fix"])
                 self.world_size = event.get("world_size", self.world_size)
+                self.global_batch = event.get("global_batch")
             case "hand_over":
                 self.hand_over = Path(event["path"])
             case "warning":

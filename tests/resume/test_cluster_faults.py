@@ -38,7 +38,8 @@ def watch(folder, command, *, meanwhile=None, when="under-way", called_off=lambd
     def act():
         while not over.wait(0.05):
             if (folder / when).exists() and seen.ranks:
-                return meanwhile(hook)
+                meanwhile(hook)
+                break
 
     if meanwhile:
         threading.Thread(target=act).start()

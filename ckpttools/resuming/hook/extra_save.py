@@ -12,6 +12,10 @@ from .distributed import from_every_rank
 from .session import Session
 
 _NUMBERED = re.compile(r"(.*?)(\d+)(\D*)")
+_WRITTEN_BY_A_FRAMEWORK = re.compile(
+    r"((pytorch_)?model(_fsdp)?|optimizer|scheduler|sampler|scaler|random_states|custom_checkpoint|dl_state_dict)"
+    r"(_\d+|_rank\d+)*\.(bin|safetensors|pt|pkl)|.*_states\.pt|latest|zero_to_fp32\.py|\..*"
+)
 
 
 def renumbered(name: str, saved_step: int, step: int) -> str | None:
@@ -44,9 +48,12 @@ class ExtraSave:
         self._hooks: list[Any] = []
         self._is_due = False
 
-    def learn(self, folder: str, plan: Callable[[int], Callable[[], Any] | None]) -> None:
-        """After a save of the script's. `plan` gives the call that saves a step in the same way, if there is one."""
-        self._plan, self._folder, self._files = plan, folder, _names(folder)
+    def learn(self, folder: str, plan: Callable[[int], Callable[[], Any] | None], *, has_hooks: bool = False) -> None:
+        """After a save of the script's. `plan` gives the call that saves a step in the same way, if there is one.
+
+        With `has_hooks`, that call also writes the script's own files that are there by now.
+        """
+        self._plan, self._folder, self._files = plan, folder, _own_files(folder) if has_hooks else set()
 
     def end_step(self, models: Iterable[Any]) -> None:
         """The save waits for the next forward pass, by when the script has stepped its scheduler and its counters."""
@@ -65,7 +72,7 @@ class ExtraSave:
         while self._hooks:
             self._hooks.pop().remove()
         session, step = self._session, self._session.progress.step
-        adds_own_files = bool(_names(self._folder) - self._files)
+        adds_own_files = bool(_own_files(self._folder) - self._files)
         save = None if self._plan is None or adds_own_files else self._plan(step)
         # The ranks that took part in the script's save take part in this one.
         mine = "done" if session.saved_step == step else "can" if save else "cannot" if self._plan else "absent"
@@ -81,8 +88,7 @@ class ExtraSave:
         session.answer_notice()
 
 
-def _names(folder: str) -> set[str]:
-    """Other ranks may still be writing their own files, which are numbered."""
-    with suppress(OSError):
-        return {re.sub(r"\d+", "", name) for name in os.listdir(folder)}
+def _own_files(folder: str) -> set[str]:
+    with suppress(OSError), os.scandir(folder) as entries:
+        return {e.name for e in entries if not e.is_dir() and not _WRITTEN_BY_A_FRAMEWORK.fullmatch(e.name)}
     return set()

@@ -148,7 +148,7 @@ def _repeat_save(accelerator: Any, folder: str, options: dict[str, Any], session
             return None
         return functools.partial(_save_between_steps, reference(), os.path.join(parent, new_name), options)
 
-    extra_save(session).learn(folder, plan)
+    extra_save(session).learn(folder, plan, has_hooks=bool(getattr(accelerator, "_save_model_state_pre_hook", None)))
 
 
 def _save_between_steps(accelerator: Any, folder: str, options: dict[str, Any]) -> None:

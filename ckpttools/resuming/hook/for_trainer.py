@@ -12,8 +12,9 @@ from typing import Any, Iterator
 
 from .batch import checking_accumulation, fit_batch
 from .for_deepspeed import BATCH_KEYS, precision_of_engine
+from .for_fsdp import report_global_batch
 from .models import adapt_model
-from .patching import Call, Function, Patches, need
+from .patching import Call, Function, Patches, need, replaced
 from .paths import in_new_run
 from .progress import scale_of_engine, scale_of_scaler
 from .session import SECOND_TRAINING, Session
@@ -137,6 +138,7 @@ def patch_trainer(module: Any, patches: Patches, session: Session) -> None:
         with ExitStack() as whole_training, ExitStack() as until_first_step:
             if session.resuming and not session.loaded:
                 session.require_framework("trainer")
+                report_global_batch(trainer, session)
                 session.require_rank_count()
                 _undo_later_edits(trainer.args, session)
                 call.arguments["resume_from_checkpoint"] = settings.checkpoint
@@ -150,6 +152,7 @@ def patch_trainer(module: Any, patches: Patches, session: Session) -> None:
             whole_training.callback(setattr, session, "in_trainer", False)
             whole_training.enter_context(_watching_losses(trainer, session))
             whole_training.callback(session.stop_watching)
+            whole_training.enter_context(_telling_phases(trainer, watcher.between_epochs, session))
             session.in_trainer = True
             _describe(trainer, session)
             try:
@@ -161,14 +164,6 @@ def patch_trainer(module: Any, patches: Patches, session: Session) -> None:
                 session.note_end()
             returned.append(True)
             return result
-
-    for name in ("evaluate", "predict"):
-        if hasattr(trainer_class, name):
-
-            @patches.around(trainer_class, name)
-            def evaluate(original: Function, *args: Any, **kwargs: Any) -> Any:
-                with session.phase("evaluation"):
-                    return original(*args, **kwargs)
 
     @patches.around(trainer_class, "_save_checkpoint")
     def save_checkpoint(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -205,7 +200,7 @@ def _end_without_a_step(trainer: Any) -> Any:
 @contextmanager
 def _watching_losses(trainer: Any, session: Session) -> Iterator[None]:
     """On the instance, since subclasses replace `training_step` without calling the original."""
-    training_step, was_on_instance = trainer.training_step, "training_step" in vars(trainer)
+    training_step = trainer.training_step
     last_loss = None
 
     @functools.wraps(training_step)
@@ -222,14 +217,34 @@ def _watching_losses(trainer: Any, session: Session) -> Iterator[None]:
         session.progress.note_loss(loss)
         return loss
 
-    trainer.training_step = watched
-    try:
+    with replaced(trainer, "training_step", watched):
         yield
-    finally:
-        if was_on_instance:
-            trainer.training_step = training_step
-        else:
-            del trainer.training_step
+
+
+@contextmanager
+def _telling_phases(trainer: Any, between_epochs: ExitStack, session: Session) -> Iterator[None]:
+    """Each phase includes its callbacks, which may upload or evaluate, and whatever a subclass does in its place."""
+    handler = trainer.callback_handler
+
+    def in_phase(kind: str, function: Function) -> Function:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with session.phase(kind):
+                return function(*args, **kwargs)
+
+        return call
+
+    def on_epoch_end(*args: Any, **kwargs: Any) -> Any:
+        between_epochs.enter_context(session.phase("new epoch"))
+        return end_epoch(*args, **kwargs)
+
+    end_epoch = handler.on_epoch_end
+    with ExitStack() as stack:
+        stack.enter_context(between_epochs)
+        stack.enter_context(replaced(trainer, "evaluate", in_phase("evaluation", trainer.evaluate)))
+        stack.enter_context(replaced(handler, "on_save", in_phase("callbacks of a save", handler.on_save)))
+        stack.enter_context(replaced(handler, "on_epoch_end", on_epoch_end))
+        yield
 
 
 def _undo_later_edits(args: Any, session: Session) -> None:
@@ -281,6 +296,7 @@ def _watcher_class(callback_class: Any, session: Session) -> Any:
             self.trainer = trainer
             self.until_first_step = until_first_step
             self.engine: Any = None
+            self.between_epochs = ExitStack()
             self.has_begun = self.is_answering = self.has_told_of_rewards = False
 
         def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -327,6 +343,7 @@ def _watcher_class(callback_class: Any, session: Session) -> Any:
             self._answer()
 
         def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            self.between_epochs.close()
             self._answer()  # An evaluation may have called the save off, as with `save_strategy="best"`.
 
         def _answer(self) -> None:

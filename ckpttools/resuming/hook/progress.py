@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import sys
 import time
 from typing import Any, Callable, Sequence
 
 _FLUSH_SECONDS = 0.5
-_SETTLING_STEPS = 50
 
 
 class Progress:
@@ -29,8 +27,6 @@ class Progress:
         self._losses: list[Any] = []
         self._pending: list[tuple[int, list[Any], bool, Any]] = []
         self._flushed_at = 0.0
-        self._scale: float | None = None
-        self._last_trouble = -math.inf
 
     def note_loss(self, loss: Any) -> None:
         if self.enabled and hasattr(loss, "detach"):
@@ -50,10 +46,6 @@ class Progress:
             if time.monotonic() - self._flushed_at >= _FLUSH_SECONDS:
                 self.flush()
 
-    @property
-    def unsettled(self) -> bool:
-        return self.step - self._last_trouble < _SETTLING_STEPS
-
     def flush(self) -> None:
         pending, self._pending = self._pending, []
         if not pending:
@@ -64,10 +56,6 @@ class Progress:
         for step, parts, add_up, scale in pending:
             loss = sum(next(losses) for _ in parts) / (1 if add_up else len(parts)) if parts else None
             scale = next(scales) if hasattr(scale, "device") else scale
-            dropped = scale is not None and self._scale is not None and scale < self._scale
-            if dropped or (loss is not None and not math.isfinite(loss)):
-                self._last_trouble = step
-            self._scale = self._scale if scale is None else scale
             rows.append((step, loss, scale))
         self._emit("steps", rows=rows)
         self._flushed_at = time.monotonic()

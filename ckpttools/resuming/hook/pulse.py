@@ -23,6 +23,7 @@ _START_STEPS = 3  # Compilers take more than one step to settle.
 _TICK_SECONDS, _RANKS_PER_SECOND = 0.5, 200
 _QUIET_TICKS = 2
 _LONGEST_TICK_SECONDS = 60  # Beyond this, the job was suspended.
+_LONGEST_SET_UP_SECONDS = 600  # Beyond this, it was loading or skipping data, which does not come again.
 _PULSE_BYTES = 256
 
 
@@ -40,12 +41,19 @@ class Pulse:
         self._in_update = False
         self._clock = self._step_began = 0.0
         self._longest: dict[str, float] = {}
+        self._set_up_at: float | None = None
         self.tick_seconds = _TICK_SECONDS
+
+    def note_set_up(self) -> None:
+        """The first batch and the first forward pass come between this and `start`, and count as start-up."""
+        self._set_up_at = time.monotonic()
 
     def start(self, on_tick: Callable[[], None], *, in_own_loop: bool) -> None:
         self._rank, world_size = rank_and_world_size()
         self._pid = os.getpid()
         self._phase, self._steps, self._step_began, self._longest = _START, 0, self._clock, {}
+        if self._set_up_at is not None:
+            self._step_began -= min(time.monotonic() - self._set_up_at, _LONGEST_SET_UP_SECONDS)
         self._over.clear()
         self.tick_seconds = max(_TICK_SECONDS, world_size / _RANKS_PER_SECOND)
         if in_own_loop and threading.current_thread() is threading.main_thread():

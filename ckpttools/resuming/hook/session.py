@@ -12,9 +12,9 @@ from typing import Any, ContextManager, Iterator, NoReturn
 
 from .claim import Claim, is_retried_for_memory
 from .distributed import distributed, rank_and_world_size
+from .gate import wait_at_gate
 from .notices import Notices
 from .orders import Orders
-from .gate import wait_at_gate
 from .paths import in_new_run, is_within, remove_links
 from .progress import Progress
 from .pulse import Pulse
@@ -148,6 +148,7 @@ class Session:
         """Whether a training that is being set up is the command's first. If not, the command is left alone."""
         if not self._has_claimed and not self.is_alone:
             self._has_claimed = True
+            self.pulse.note_set_up()
             if not self.claim.take():
                 self.leave_alone(SECOND_TRAINING)
         return not self.is_alone
@@ -376,12 +377,6 @@ class Session:
     def precision_is_over(self) -> bool:
         until = self.settings.precision_until_step
         return until is not None and self.progress.step >= until
-
-    @property
-    def holds_rotation(self) -> bool:
-        """While the run may be dying, a save must not push the last good checkpoint out."""
-        self.progress.flush()
-        return self.settings.auto and self.progress.unsettled
 
     def _hand_over(self) -> NoReturn:
         """Wait to be stopped. This is in the step after the save, so the script has written its own files too."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 from contextlib import ExitStack, contextmanager
 from typing import Any, Iterator
 
+from .patching import replaced
+
 
 def skip_accelerated_step(optimizer: Any) -> None:
     """In place of `AcceleratedOptimizer.step`."""
@@ -32,19 +34,7 @@ def engine_without_update(engine: Any) -> Iterator[None]:
             optimizer.overflow = False  # Or the engine would hold the scheduler back.
 
     with ExitStack() as stack:
-        stack.enter_context(_replaced(optimizer, "step", step))
-        stack.enter_context(_replaced(optimizer, "_update_scale", overflow))
-        stack.enter_context(_replaced(engine, "torch_autocast_z0_gradscaler", None))
+        stack.enter_context(replaced(optimizer, "step", step))
+        stack.enter_context(replaced(optimizer, "_update_scale", overflow))
+        stack.enter_context(replaced(engine, "torch_autocast_z0_gradscaler", None))
         yield
-
-
-@contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    fields = vars(owner)
-    before = {name: fields[name]} if name in fields else {}
-    fields[name] = value
-    try:
-        yield
-    finally:
-        del fields[name]
-        fields.update(before)
