@@ -76,7 +76,9 @@ class Course:
             self._judge_by_watch()
         for save, course in self._saves:
             if course.seen and (fault := course.seen.fault):
-                self._onsets.setdefault(save.path, fault.onset)
+                # The watch dates an overflow to the step. A rise keeps the step that its finding names.
+                if fault.code != "loss_spike" or save.path not in self._onsets:
+                    self._onsets[save.path] = min(fault.onset, self._onsets.get(save.path, fault.onset))
                 if all(entry.level != "error" for entry in course.findings):
                     message = f"{save.path} was saved after the training began to die at step {fault.onset}: "
                     course.findings = [Entry("error", fault.code, f"{message}{fault.message}.", GO_BACK, save.path)]

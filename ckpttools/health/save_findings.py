@@ -79,6 +79,8 @@ def judge_save(
 def with_course(verdict: Verdict, course: SaveCourse) -> Verdict:
     """Add what the log and the watch say. A fault that the save's own files show is not told twice."""
     codes, last = {entry.code for entry in verdict.findings}, course.last
+    if "loss_scale" in codes and verdict.loss is not None:  # The NaN came later, and of that.
+        codes.add("nan_loss")
     return replace(
         verdict,
         findings=[*verdict.findings, *(entry for entry in course.findings if entry.code not in codes)],
