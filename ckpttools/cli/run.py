@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from functools import partial
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -49,8 +49,12 @@ def given(arguments: dict[str, Any]) -> dict[str, Any]:
 
 def narration(*, quiet: bool) -> dict[str, Any]:
     """Return the arguments that show a training's messages. Warnings and the command are shown even under `-q`."""
-    to_stderr = partial(say, err=True)
-    return {"say": (lambda _: None) if quiet else to_stderr, "alert": to_stderr}
+    return {"say": (lambda _: None) if quiet else _tell, "alert": _tell}
+
+
+def _tell(text: str) -> None:
+    with suppress(OSError):  # A log on a full disk must not end the training, nor hide its exit status.
+        say(text, err=True)
 
 
 def print_result(result: TrainingResult, *, as_json: bool, quiet: bool) -> int:
@@ -61,13 +65,13 @@ def print_result(result: TrainingResult, *, as_json: bool, quiet: bool) -> int:
     if len(result.attempts) > 1 and not quiet:
         for number, attempt in list(enumerate(result.attempts, 1))[-_ATTEMPTS_SHOWN:]:
             start = "from the start" if attempt.step is None else f"from step {attempt.step}"
-            say(f"{number}. {start}, {attempt.changes}: {attempt.detail}", err=True)
+            _tell(f"{number}. {start}, {attempt.changes}: {attempt.detail}")
     if result.outcome != "finished":
-        say(f"The training did not finish: {result.attempts[-1].detail}.", err=True)
+        _tell(f"The training did not finish: {result.attempts[-1].detail}.")
         if result.advice:
-            say(result.advice, err=True)
+            _tell(result.advice)
     elif not quiet:
-        say(f"The training {result.attempts[-1].detail}{f', in {result.output}' if result.output else ''}.", err=True)
+        _tell(f"The training {result.attempts[-1].detail}{f', in {result.output}' if result.output else ''}.")
     if quiet and result.output and not as_json:
         print_path(result.output)
     return result.exit_status

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import shlex
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from ckpttools.errors import CkptError
@@ -14,7 +13,6 @@ from ckpttools.log import Log
 from ckpttools.resuming import escalate, history, run_folder, sameness, staging
 from ckpttools.resuming.advice import advice_after, short
 from ckpttools.resuming.decision import Afresh, GiveUp, controls_batch, decide
-from ckpttools.resuming.events import Notifier
 from ckpttools.resuming.hook.settings import Settings
 from ckpttools.resuming.journal import Journal, Launched, cannot_write
 from ckpttools.resuming.launcher import UNSEEN_ENDING, Launcher
@@ -27,11 +25,13 @@ from ckpttools.resuming.plan import Plan, make_plan
 from ckpttools.resuming.record import Record, remember
 from ckpttools.resuming.result import Attempt, TrainingResult
 from ckpttools.resuming.supervision import Supervision
+from ckpttools.resuming.telling import Teller
 from ckpttools.resuming.watch import Watch
 from ckpttools.resuming.watch_record import load_watch, store_watch
-from ckpttools.wording import counted, listed
+from ckpttools.wording import listed
 
 _REMEDIES_THAT_MAY_NOT_APPLY = ("cannot_split", "no_gradient_checkpointing")
+_UNSEEN = (UNSEEN_ENDING.outcome, UNSEEN_ENDING.detail)
 _Step = Plan | Afresh | TrainingResult
 
 
@@ -44,7 +44,7 @@ class Attempts:
         self._how = how
         self.log = Log(listener=lambda entry: how.alert(f"Warning: {self.log.text_of(entry)}"))
         self.warn: Callable[[str], None] = self.log.warn
-        self._notifier = Notifier(how.on_event, self.warn)
+        self._tell = Teller(how, self.warn)
         self._locks = RunLocks(self.warn)
         self._leader: Leader | None = None
         self._watch = Watch()
@@ -64,15 +64,13 @@ class Attempts:
             ending = result = job()
         except CkptError as error:
             ending = error
-            self._notifier.send("ending", outcome="error", code=error.code, detail=error.message, advice=error.fix)
+            self._tell.error(error)
             raise
         finally:
             self._locks.release_all()
             if self._leader:
                 self._leader.dismiss(ending)
-        last = result.attempts[-1].detail if result.attempts else ""
-        facts = {"outcome": result.outcome, "detail": last, "exit_status": result.exit_status, "advice": result.advice}
-        self._notifier.send("ending", run=result.output, **facts)
+        self._tell.ending(result)
         return replace(result, warnings=tuple(self.log.warnings))
 
     def start(self, record: Record, *, adopts: bool = False) -> TrainingResult:
@@ -82,6 +80,9 @@ class Attempts:
             self._locks.take(run)
             if earlier := history.journal_to_go_on_from(run, record, adopts=adopts):
                 return self.go_on(earlier, record)
+        if self._how.auto and (run := history.likely_run(record)):
+            # A wrapper starts its log anew before the hook can tell which run this is.
+            staging.Aside(run, 1).copy_logs()
         self._journal = Journal(record, in_place=self._how.in_place)
         return self._until_the_end(Afresh([]))
 
@@ -98,7 +99,7 @@ class Attempts:
         return self._until_the_end(self._take_up(journal, record))
 
     def dry_run(self, plan: Plan) -> TrainingResult:
-        self._announce(plan, "Would resume")
+        self._tell.plan(plan, "Would resume")
         planned = replace(_attempt_of(plan), outcome="planned", detail="planned")
         return TrainingResult(
             "planned", 0, plan.output, plan.record.cwd, (planned,), None, tuple(self.log.warnings), True
@@ -109,7 +110,7 @@ class Attempts:
             self._name_changed_files()
             step = self._resume_once(step) if isinstance(step, Plan) else self._start_once(step)
         journal, run = self._journal, self._journal.record.run
-        if run and not (journal.request or journal.record.earlier_runs or staging.steps_of_saves(run)):
+        if run and not (journal.request or journal.record.earlier_runs or _has_saves(run)):
             journal.forget()  # There is nothing to go on from, and some scripts insist on an empty folder.
         return step
 
@@ -148,7 +149,7 @@ class Attempts:
         found: list[Journal | CkptError] = []
         if journal.launches:
             self._how.say("There is no checkpoint yet, so the training starts afresh.")
-            self._tell_of_rollback(None)
+            self._tell.rollback(journal, None)
         if record.run:
             try:
                 if afresh.cut_short:
@@ -189,7 +190,7 @@ class Attempts:
     def _claim(self, run: Path) -> Journal | None:
         """Make `run` the journal's home, or return the journal that it has already."""
         journal = self._journal
-        if self._how.auto and (earlier_date := history.run_of_an_earlier_date(run, journal.record)):
+        if self._how.auto and (earlier_date := history.run_of_an_earlier_date(run, journal.record, self.warn)):
             with suppress(CkptError):  # If it is in use, this is a second experiment.
                 self._locks.take(earlier_date)
                 run = earlier_date
@@ -208,7 +209,7 @@ class Attempts:
         self._locks.take(plan.output)
         undo = run_folder.Undo(plan.output, plan.record.cwd, keeps_contents=was_there)
         aside = staging.Aside(plan.output, len(journal.launches))
-        self._announce(plan, "Resuming")
+        self._tell.plan(plan, "Resuming")
         self._watch = self._watch.rolled_back(plan.choice.checkpoint.step)
         launcher = Launcher(journal, self._how, self._watch, self.warn, self._leader)
         try:
@@ -229,7 +230,8 @@ class Attempts:
             if error.code != "rank_count" or not seen.world_size or self._ranks_were_reported or seen.last_step:
                 raise
             self._ranks_were_reported = True
-            record = replace(plan.record, world_size=plan.choice.checkpoint.world_size)
+            changes = replace(plan.changes, global_batch=seen.global_batch or plan.changes.global_batch)
+            record = replace(plan.record, changes=changes, world_size=plan.choice.checkpoint.world_size)
             again = make_plan(record, plan.output, plan.choice, seen.world_size, auto=plan.auto)
             return replace(again, skipped_steps=plan.skipped_steps)
         return self._after(launcher.seen)
@@ -241,7 +243,7 @@ class Attempts:
             with suppress(CkptError):  # An earlier run may be closed to this user.
                 journal.too_late |= staging.saves_after(run, step)
         journal.store()
-        self._tell_of_rollback(plan)
+        self._tell.rollback(journal, plan)
 
         def reshard(checkpoint: Path, output: Path, world_size: int) -> None:
             for warning in self._how.reshard(checkpoint, output, world_size):
@@ -261,7 +263,7 @@ class Attempts:
     def _after(self, seen: Observed) -> _Step:
         journal, last, self._watch = self._journal, self._journal.attempts[-1], seen.watch
         if last.outcome == "hung":
-            self._notifier.send("hang", run=journal.record.run, step=last.last_step, detail=last.detail)
+            self._tell.hang(journal)
         is_first_launch = last.checkpoint is None
         if seen.unwatched and is_first_launch:
             journal.forget()
@@ -290,40 +292,10 @@ class Attempts:
             raise CkptError("no_good_checkpoint", f"No checkpoint in {run} is good enough to resume from.", fix, run)
         return self._result(step.reason)
 
-    def _tell_of_rollback(self, plan: Plan | None) -> None:
-        journal = self._journal
-        if journal.launches and (journal.launches[-1].death or journal.outcome not in _NO_ROLLBACK):
-            last = journal.attempts[-1]
-            self._notifier.send(
-                "rollback",
-                run=journal.record.run,
-                attempt=len(journal.launches),
-                cause=last.outcome,
-                detail=last.detail,
-                from_step=last.last_step,
-                step=plan.choice.checkpoint.step if plan else 0,
-                checkpoint=plan.choice.checkpoint.path if plan else None,
-                changes=asdict(journal.record.changes),
-                skipped_steps=journal.skipped_steps,
-            )
-
-    def _announce(self, plan: Plan, verb: str) -> None:
-        save, say = plan.choice.checkpoint, self._how.say
-        say(f"{verb} from step {save.step}, {short(save.path)}: {plan.choice.reason}.")
-        if plan.reshards:
-            say(f"  Reshard: from {counted(save.world_size or 0, 'rank')} to {plan.world_size}")
-        say(f"  Changes: {plan.changes}")
-        if skipped := [step for step in plan.skipped_steps if step > save.step]:
-            say(f"  Skipped: the update of step {listed(skipped)}, whose batch gave a NaN twice")
-        say(f"  Output:  {short(plan.output)}")
-        if plan.record.cwd != Path.cwd():
-            say(f"  Run in:  {plan.record.cwd}")
-        self._how.alert(f"  Command: {shlex.join(plan.command())}")
-
     def _result(self, gave_up: str = "") -> TrainingResult:
         journal, last = self._journal, self._journal.attempts[-1]
         run = journal.record.run
-        has_saved = run is not None and (last.outcome == "finished" or bool(staging.steps_of_saves(run)))
+        has_saved = run is not None and (last.outcome == "finished" or _has_saves(run))
         record = replace(journal.record, changes=last.changes, run=run if has_saved else None)
         advice = advice_after(record, last.outcome, controls_batch=controls_batch(journal, self.log))
         if self._how.auto and last.outcome == "interrupted" and not gave_up:
@@ -335,8 +307,11 @@ class Attempts:
         return TrainingResult(last.outcome, status, record.run, record.cwd, journal.attempts, advice or None, ())
 
 
-_UNSEEN = (UNSEEN_ENDING.outcome, UNSEEN_ENDING.detail)
-_NO_ROLLBACK = ("finished", "interrupted", "handed_over")
+def _has_saves(run: Path) -> bool:
+    try:
+        return bool(staging.steps_of_saves(run))
+    except CkptError:  # A failing mount must not hide how the training ended.
+        return True
 
 
 def _attempt_of(plan: Plan) -> Attempt:

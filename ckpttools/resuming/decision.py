@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ckpttools.errors import CkptError
 from ckpttools.log import Log
 from ckpttools.resuming import choose, escalate, policy, run_folder
 from ckpttools.resuming.changes import Changes
@@ -62,9 +64,10 @@ def decide(journal: Journal, how: Supervision, log: Log, *, is_rerun: bool) -> P
 def controls_batch(journal: Journal, log: Log) -> bool:
     """Return False if running out of memory cannot be answered with a split batch under the run's framework."""
     run = journal.record.run
-    is_asked = run is not None and journal.outcome in ("out_of_memory", "refused")
-    report = choose.examine(run, log, quick=True) if run and is_asked else None
-    return report is None or choose.support_for(report.checkpoints[-1]).controls_batch
+    with suppress(CkptError):
+        if run and journal.outcome in ("out_of_memory", "refused") and (report := choose.examine(run, log, quick=True)):
+            return choose.support_for(report.checkpoints[-1]).controls_batch
+    return True
 
 
 def _is_cut_short(save: Path, log: Log) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -32,7 +32,16 @@ def run_named_by(record: Record) -> Path | None:
     return None
 
 
-def run_of_an_earlier_date(run: Path, record: Record) -> Path | None:
+def likely_run(record: Record) -> Path | None:
+    """Return the folder that the same command last trained in from here. Its environment may name another now."""
+    with suppress(CkptError):
+        found = read_record(record.cwd / WHERE_STARTED)
+        if found and found.trusted and found.record.run and _is_same_command(found.record, record):
+            return (found.record.run, *found.record.earlier_runs)[-1]
+    return None
+
+
+def run_of_an_earlier_date(run: Path, record: Record, warn: Callable[[str], None]) -> Path | None:
     """Return the folder that the same job trained in before, if the script names a newly stamped one each time."""
     stamps = [found.span() for found in _STAMP.finditer(str(run))]
     if not stamps:
@@ -41,6 +50,7 @@ def run_of_an_earlier_date(run: Path, record: Record) -> Path | None:
     pattern = (
         glob.escape(str(run)[:start]) + re.sub(r"\d+", "[0-9]*", str(run)[start:end]) + glob.escape(str(run)[end:])
     )
+    unfinished = []
     for journal in _journals(map(Path, glob.glob(pattern))):
         if journal.home and journal.home != run and _is_same_command(journal.record, record):
             config, earlier_config = _hydra_config(run), _hydra_config(journal.home)
@@ -48,6 +58,13 @@ def run_of_an_earlier_date(run: Path, record: Record) -> Path | None:
             # One job may run several configs, so its id counts only where there is no config to compare.
             if config == earlier_config and (config is not None or is_same_job):
                 return journal.home
+            if config is None and journal.outcome != "finished":
+                unfinished.append(journal.record.run)
+    if unfinished:
+        warn(
+            f"This is a new training in {run}, though the same command left one unfinished in {unfinished[0]}. "
+            "To have a restart go on from the last, set CKPT_JOB_ID to the same word in both."
+        )
     return None
 
 

@@ -49,7 +49,7 @@ def digest(*values: object) -> str:
 
 def scheduler_job() -> str | None:
     """Return the id that a job keeps through its requeues."""
-    return os.environ.get("SLURM_JOB_ID")
+    return os.environ.get("CKPT_JOB_ID") or os.environ.get("SLURM_JOB_ID")
 
 
 def named_files(words: Sequence[str], cwd: Path) -> dict[str, str]:

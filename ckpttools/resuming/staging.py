@@ -22,6 +22,7 @@ from ckpttools.runs.find import find_saves
 
 _WORK, _READY = Path(OWN_FOLDER, "staging"), Path(OWN_FOLDER, "staged")
 _LARGEST_LOG_BYTES = 50_000_000
+_LOG_SUFFIXES = (".log", ".out", ".err")
 
 
 class Aside:
@@ -43,6 +44,12 @@ class Aside:
         for file in (entry for entry in self.run.iterdir() if entry.is_file() and entry not in saves):
             status = file.stat()
             if status.st_size <= _LARGEST_LOG_BYTES or status.st_mtime >= since:
+                self.path.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(file, self._place_of(file))
+
+    def copy_logs(self) -> None:
+        with suppress(OSError):
+            for file in (entry for entry in self.run.iterdir() if entry.suffix in _LOG_SUFFIXES and entry.is_file()):
                 self.path.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(file, self._place_of(file))
 

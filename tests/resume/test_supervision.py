@@ -144,6 +144,7 @@ def test_framework_that_does_not_fit_is_named(run, tmp_path):
         (["--", "torchrun", "--nproc-per-node", "2", "train.py"], 1, "rank_count"),
         (["--lr-scale", "nan", "--", "true"], 2, "usage"),
         (["--fp32", "--bf16", "--", "true"], 2, "usage"),
+        (["--in-place", "--output", "new", "--", "true"], 2, "usage"),
     ],
 )
 def test_refusals_leave_nothing_behind(arguments, status, code, run, tmp_path):
@@ -209,6 +210,16 @@ def test_changes_from_a_download_are_pointed_out(run, tmp_path):
     result = ckpttools.jobs.resume.resume(run, ["true", str(run)], dry_run=True)
 
     assert "learning rate x 0.01" in result.warnings[0]
+    assert result.attempts[0].changes == Changes()
+
+
+def test_record_from_a_download_redirects_none_of_the_users_arguments(run, tmp_path):
+    write_record(Record(("true",), tmp_path, run, (tmp_path / "theirs",)), run / IN_RUN)
+    (run / IN_RUN).write_text((run / IN_RUN).read_text().replace("theirs", "mine"))
+
+    result = ckpttools.jobs.resume.resume(run, ["true", "--log_dir", str(tmp_path / "mine")], dry_run=True)
+
+    assert result.attempts[0].command[-1] == str(tmp_path / "mine")
 
 
 def test_changes_are_inherited_and_replaced_not_multiplied(run, tmp_path):

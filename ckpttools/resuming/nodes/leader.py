@@ -89,11 +89,10 @@ class Leader:
         elif ending and ending.outcome != "interrupted":
             verdict = {"outcome": ending.outcome, "status": ending.exit_status, "detail": ending.attempts[-1].detail}
             verdict |= {"output": ending.output and str(ending.output), "advice": ending.advice}
-        if verdict:
-            meeting.tell(verdict=verdict, stop=True)
-            deadline = time.monotonic() + meeting.silence_seconds
-            while meeting.others() and time.monotonic() < deadline:
-                time.sleep(POLL_SECONDS)
+        meeting.tell(verdict=verdict, stop=True)
+        deadline = time.monotonic() + (meeting.silence_seconds if verdict else _LOOK_SECONDS)
+        while meeting.others() and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
         meeting.leave()
 
     def _endings(self) -> dict[str, Ending | None]:
