@@ -119,7 +119,7 @@ def _file_saves(run: Folder, *, admits_any_name: bool) -> list[Save]:
     files = [(folder, name) for folder in folders for name in folder.file_names if is_candidate(name)]
     read = [(folder.path / name, _entries_if_readable(folder, name)) for folder, name in files]
     whole = {series_of(path.name) for path, top in read if top and optimizer_in(top)}
-    saves = []
+    saves: list[Save] = []
     for path, top in read:
         entries = top or {}
         is_lightnings = _LIGHTNING_KEY in entries or "optimizer_states" in entries

@@ -43,9 +43,13 @@ def patch_saves(module: Any, saver_class: Any, patches: Patches, session: Sessio
 
         @patches.around(connector, "resume_start")
         def resume_start(original: Function, self: Any, *args: Any, **kwargs: Any) -> None:
+            folders = folders_of(self.trainer) if session.in_trainer else []
+            # The run is where it will save, not what it loads: that may be Slurm's hpc_ckpt, or an earlier version_N.
+            run = _run_of(os.path.join(folders[0], "last.ckpt")) if folders else None
+            session.note_run(run)
             original(self, *args, **kwargs)
-            if session.in_trainer and self.trainer.ckpt_path and folders_of(self.trainer):
-                session.note_own_resume(_run_of(os.path.abspath(self.trainer.ckpt_path)))
+            if run and self.trainer.ckpt_path and is_within(os.path.realpath(self.trainer.ckpt_path), run):
+                session.note_own_resume(run)
 
     @patches.around(saver_class, "_remove_checkpoint", "filepath")
     def remove_checkpoint(original: Function, saver: Any, trainer: Any, filepath: str) -> None:
@@ -106,7 +110,9 @@ def _found(path: str | None, saver: Any) -> str:
 
 def _is_a_copy(path: str, trainer: Any) -> bool:
     """Whether this is a last.ckpt beside numbered saves of the same steps."""
-    savers = (saver for saver in trainer.checkpoint_callbacks if getattr(saver, "last_model_path", None) == path)
+    savers = (
+        one for one in trainer.checkpoint_callbacks if os.path.abspath(getattr(one, "last_model_path", "")) == path
+    )
     return any(saver.monitor is None and saver.save_top_k != 0 for saver in savers)
 
 
