@@ -88,7 +88,7 @@ class Resume:
 
         if isinstance(source, Url):
             choice, report = self._choose_in_bucket(source, named, changes, target if words or found else None)
-            earlier_runs, words = (choice.run, *earlier_runs), with_local_run(words, source, choice.run)
+            earlier_runs, words = (choice.run, *earlier_runs), with_local_run(words, source, choice)
         else:
             choice, report = self._choose(source, named, changes, ancestors, before)
         save = choice.checkpoint

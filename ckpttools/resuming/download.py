@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
+import re
 import shutil
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckpttools.errors import NotFoundError, UnsupportedError
@@ -31,6 +33,8 @@ class Download:
     log: Log
     say: Callable[[str], None]
     progress: Progress | None
+    _made: list[Path] = field(default_factory=list)
+    _spoilt: set[Path] = field(default_factory=set)
 
     def chosen(
         self, report: RunReport, choose: Callable[[RunReport], Choice], *, quick: bool, dry_run: bool
@@ -43,20 +47,23 @@ class Download:
 
         def fetched(save: Path) -> Path:
             files = self._files_of(save)
-            copy = self._place_for(files)
-            place = save if dry_run else self._fetch(save, files, copy)
-            copies[save] = copy
-            return place
+            copies[save] = copy = self._place_for(files)
+            return save if dry_run else self._fetch(save, files, copy)
 
         def discard() -> None:
-            while copies and not dry_run:
-                shutil.rmtree(copies.popitem()[1])
+            copies.clear()
+            while self._made:
+                shutil.rmtree(self._made.pop())
 
         def examine_whole(save: CheckpointReport) -> RunReport:
             if copies:
                 self.say(f"The data of {[*copies][-1]} is not sound, so an earlier checkpoint is tried.")
                 discard()
-            return examine_save(fetched(save.path), self.log, self.progress)
+            while True:
+                found = examine_save(fetched(save.path), self.log, self.progress)
+                if found.healthy or self._made or dry_run:
+                    return found
+                self._spoilt.add(copies[save.path])  # An earlier download proves nothing about the bucket.
 
         try:
             if not quick:
@@ -79,9 +86,16 @@ class Download:
         return {run.name_of(path): run.catalog.file(path) for path in paths if STAGING_MARK not in path.name}
 
     def _place_for(self, files: dict[str, SourceFile]) -> Path:
-        """Name the folder after the objects' versions. It appears whole, so one that exists can be used again."""
+        """Name the folder after the objects' versions, so that a whole copy from an earlier call is used again."""
         versions = repr([(str(file.path), file.status.version) for file in files.values()])
-        return self.parent / f"{self.run.name}-downloaded-{hashlib.sha256(versions.encode()).hexdigest()[:8]}"
+        stem = f"{self.run.name}-downloaded-{hashlib.sha256(versions.encode()).hexdigest()[:8]}"
+        disk = folder_now(self.parent).catalog
+
+        def is_whole(copy: Path) -> bool:
+            return all((own := disk.status(copy / name)) and own.size == file.size for name, file in files.items())
+
+        places = (self.parent / f"{stem}{-number or ''}" for number in itertools.count())
+        return next(copy for copy in places if copy not in self._spoilt and (not disk.exists(copy) or is_whole(copy)))
 
     def _fetch(self, save: Path, files: dict[str, SourceFile], copy: Path) -> Path:
         disk = folder_now(copy, self.log).catalog
@@ -89,14 +103,21 @@ class Download:
             if destination.folder is None:
                 self.say(f"Downloading {save} ({format_size(sum(file.size for file in files.values()))}) to {copy}.")
                 destination.commit(Commit({n: plan_copy(file) for n, file in files.items()}, progress=self.progress))
+                self._made.append(copy)
         return copy / save.relative_to(self.run)
 
 
-def with_local_run(words: Sequence[str], run: Url, copy: Path) -> tuple[str, ...]:
-    """Point the arguments that name the run in the bucket, or something in it, at its copy."""
+def with_local_run(words: Sequence[str], run: Url, choice: Choice) -> tuple[str, ...]:
+    """Point the arguments that name the run in the bucket, or one of its checkpoints, at its copy."""
+    saved = choice.checkpoint.path.relative_to(choice.run)
 
     def local(word: str) -> str:
         flag, url, rest = word.partition(str(run))
-        return f"{flag}{copy}{rest}" if url and flag[-1:] in ("", "=") and rest[:1] in ("", "/") else word
+        if not url or flag[-1:] not in ("", "="):
+            return word
+        if not rest.strip("/"):
+            return f"{flag}{choice.run}"
+        is_checkpoint = re.sub(r"\d+", "0", rest.rstrip("/")) == re.sub(r"\d+", "0", f"/{saved}")
+        return f"{flag}{choice.checkpoint.path}" if is_checkpoint else word
 
     return tuple(map(local, words))

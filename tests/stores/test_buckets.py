@@ -237,3 +237,19 @@ def test_parts_keep_to_the_limits_of_every_cloud():
         assert part == nbytes or 5 << 20 <= part <= 4000 << 20
         assert nbytes // part < 10_000
         assert nbytes % part < 10_000
+
+
+def test_resume_fetches_again_what_was_damaged_here_and_leaves_other_addresses_alone(s3, tmp_path, monkeypatch):
+    run = s3.upload(ZERO2, "run/checkpoint-20").removesuffix("/checkpoint-20")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    words = ["false", f"--data={run}/data.jsonl", "--resume_from_checkpoint", f"{run}/checkpoint-10"]
+    ckpttools.resume(run, words, output="first")
+    (shard,) = tmp_path.glob("run-downloaded-*/*/global_step20/*pp_rank_0_*optim_states.pt")
+    flip_bit(shard, shard.stat().st_size // 2)
+
+    (attempt, *_) = ckpttools.resume(run, words, output="second").attempts
+
+    assert attempt.command == (*words[:3], str(tmp_path / "second/checkpoint-20"))
+    assert attempt.checkpoint.parent.name.endswith("-1")
+    assert shard.exists()
