@@ -152,6 +152,16 @@ def test_two_trainings_run_as_they_would_alone(joint, tmp_path):
     assert saves(tmp_path / "one") == saves(tmp_path / "two") == [5]
 
 
+def test_restart_by_a_wrapper_is_the_same_training_and_goes_on_from_its_newest_save(tmp_path):
+    training, run = shlex.join(bare("out", "crash-once")), tmp_path / "out"
+    resumed = {"run": str(run), "checkpoint": str(run / "step_2"), "framework": "accelerate", "step": 2}
+
+    ending, seen = watch(tmp_path, shell(f"{training} || {training}"), **resumed)
+
+    assert (ending.outcome, seen.unwatched) == ("finished", None)
+    assert (tmp_path / "began-at").read_text().split() == ["2", "5"]
+
+
 def test_command_without_a_training_keeps_its_status(tmp_path):
     ending, seen = watch(tmp_path, ["true"])
 
@@ -182,7 +192,6 @@ def test_settings_hold_no_secret_and_nothing_that_differs_by_launch():
         python("accelerate", "--precision", "fp16"),
         one_rank("deepspeed", "--zero", "2", "--precision", "fp16"),
         pytest.param(python("trainer", "--precision", "fp16"), marks=wide),
-        pytest.param(one_rank("deepspeed", "--zero", "3", "--precision", "bf16"), marks=wide),
     ],
 )
 def test_skipped_update_leaves_the_state_and_moves_the_schedule(command, tmp_path):

@@ -14,7 +14,7 @@ from .session import Session
 _NUMBERED = re.compile(r"(.*?)(\d+)(\D*)")
 _WRITTEN_BY_A_FRAMEWORK = re.compile(
     r"((pytorch_)?model(_fsdp)?|optimizer|scheduler|sampler|scaler|random_states|custom_checkpoint|dl_state_dict)"
-    r"(_\d+|_rank\d+)*\.(bin|safetensors|pt|pkl)|.*_states\.pt|latest|zero_to_fp32\.py|\..*"
+    r"(_\d+|_rank\d+)*\.(bin|safetensors|pt|pkl)|.*_states\.pt|latest|zero_to_\w+\.py|\..*"
 )
 
 

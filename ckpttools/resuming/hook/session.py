@@ -93,7 +93,9 @@ class Session:
         version = getattr(sys.modules.get(package), "__version__", None) or _installed_version(package)
         message = f"{package} {version} does not fit ckpt's hook: {problem}."
         if self.resuming:
-            self.refuse("framework_version", message, "Use a version listed in docs/resume.md, or upgrade ckpttools.")
+            self.refuse(
+                "framework_version", message, "Use a version listed in docs/trainings.md, or upgrade ckpttools."
+            )
         self.leave_alone(message)
 
     @contextmanager

@@ -36,7 +36,10 @@ if "handler" in words:
     signal.signal(signal.SIGUSR1, handler)
     signal.signal(signal.SIGTERM, handler)
 session.note_start("fp32")
-for step in range(1, 10_000 if "endless" in words else 21):
+session.loaded = True
+with open("began-at", "a") as file:
+    file.write(f"{session.settings.step}\n")
+for step in range(session.settings.step + 1, 10_000 if "endless" in words else 21):
     session.before_update(1)
     time.sleep(0.01)
     session.progress.end_step(step, None)
@@ -44,6 +47,8 @@ for step in range(1, 10_000 if "endless" in words else 21):
         save(step)
     if step == 10:
         open("under-way", "w").close()
+        if "crash-once" in words and session.settings.step < 5:
+            raise RuntimeError("a passing fault")
         if "hang" in words:
             stuck_in_c()
         if "evaluate" in words:
