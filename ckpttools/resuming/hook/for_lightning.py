@@ -5,11 +5,13 @@ from __future__ import annotations
 import importlib
 import os
 import re
+import signal
 import sys
+import threading
 from contextlib import ExitStack
 from typing import Any
 
-from .lightning_saves import folders_of, patch_saves, save_now
+from .lightning_saves import folders_of, name_the_run, patch_saves, save_now
 from .models import adapt_model
 from .patching import Call, Function, Patches, need
 from .progress import scale_of_engine, scale_of_scaler
@@ -111,6 +113,13 @@ def _is_stock(loader: Any) -> bool:
     return all(type(part).__module__.startswith("torch.") for part in parts)
 
 
+def _take_back_sigterm(trainer: Any) -> None:
+    """Lightning's handler broadcasts in the middle of whatever collective is under way, and the ranks then hang."""
+    before = getattr(trainer._signal_connector, "_original_handlers", {}).get(signal.SIGTERM)
+    if before is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, before)
+
+
 def _precision_of(trainer: Any) -> str:
     found = re.match(r"bf16|16", str(trainer.precision))
     return "fp32" if found is None else {"16": "fp16", "bf16": "bf16"}[found[0]]
@@ -147,6 +156,9 @@ def _watcher_class(callback_class: Any, session: Session) -> Any:
                 session.leave_unwatched("The model has several optimizers, so ckpt cannot tell its steps.")
                 return
             self.is_watching = True
+            if session.settings.auto and trainer.world_size > 1 and folders_of(trainer):
+                _take_back_sigterm(trainer)
+            name_the_run(trainer, session)
             session.progress.step = trainer.global_step
             session.note_start(_precision_of(trainer))
             own = {f"hparams.{name}": value for name, value in model.hparams.items() if _is_plain(value)}

@@ -97,6 +97,11 @@ def save_now(trainer: Any) -> None:
     trainer.save_checkpoint(os.path.join(folders_of(trainer)[0], "on-request.ckpt"))
 
 
+def name_the_run(trainer: Any, session: Session) -> None:
+    for folder in folders_of(trainer)[:1]:
+        session.note_run(_run_of(os.path.join(folder, "last.ckpt")))
+
+
 def folders_of(trainer: Any) -> list[str]:
     named = (getattr(saver, "dirpath", None) for saver in trainer.checkpoint_callbacks)
     return [os.path.abspath(folder) for folder in named if folder and "://" not in str(folder)]
