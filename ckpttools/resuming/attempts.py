@@ -298,7 +298,7 @@ class Attempts:
         has_saved = run is not None and (last.outcome == "finished" or _has_saves(run))
         record = replace(journal.record, changes=last.changes, run=run if has_saved else None)
         advice = advice_after(record, last.outcome, controls_batch=controls_batch(journal, self.log))
-        if self._how.auto and last.outcome == "interrupted" and not gave_up:
+        if self._how.auto and last.outcome == "interrupted" and has_saved and not gave_up:
             advice = f"The same command goes on from here. {advice}".strip()
         status = last.exit_status or 0
         if gave_up and not (status and last.outcome in ("crashed", "out_of_memory")):

@@ -153,3 +153,6 @@ def test_a_run_in_a_bucket_is_judged_there_and_only_the_chosen_checkpoint_is_dow
     (copy,) = here.glob("old-downloaded-*/*")
     assert (copy.name, fingerprint(copy)) == ("checkpoint-20", fingerprint(old.path / "checkpoint-20"))
     assert {request.method for request in proxy.requests} <= {"GET", "HEAD"}
+
+    _, again = launch("resume", f"{s3.url}/runs/old", "--json", "--auto", "--dry-run", *command, cwd=here)
+    assert again["output"] == result["output"], "the same arguments go on in the same folder"
