@@ -184,7 +184,7 @@ class Launcher:
                     journal.too_late |= {save for save in steps_of_saves(folder).items() if save[1] >= attempt.step}
 
     def _name_changed_settings(self) -> None:
-        if now := self.seen.training_settings:
+        if now := sameness.left_to_the_script(self.seen.training_settings or {}, self._journal.record.changes):
             if changed := sameness.changed_settings(self._journal.settings, now):
                 self.seen.warn(f"The training's settings are not those of its last launch: {changed}.")
             self._journal.settings = now

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ckpttools.resuming.changes import Changes
 from ckpttools.wording import listed
 
 _NAMES_THIS_NODE = r"node[-_]rank|machine[-_]rank|local[-_]addr"
@@ -79,6 +80,17 @@ def changed_words(before: Sequence[str], now: Sequence[str]) -> str:
 
 def changed_files(before: Mapping[str, str], now: Mapping[str, str]) -> str:
     return listed((name for name in before if now.get(name, before[name]) != before[name]), 20)
+
+
+def left_to_the_script(settings: Mapping[str, str], changes: Changes) -> dict[str, str]:
+    """Return the settings without those that ckpt's own changes decide."""
+    decided = {
+        r"precision|fp16|bf16|dtype": changes.precision,
+        r"batch|accumulation": changes.split_batch > 1 or changes.global_batch,
+        r"checkpointing": changes.gradient_checkpointing,
+    }
+    patterns = [pattern for pattern, is_changed in decided.items() if is_changed]
+    return {name: value for name, value in settings.items() if not any(re.search(one, name) for one in patterns)}
 
 
 def changed_settings(before: Mapping[str, str], now: Mapping[str, str]) -> str:

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 import ckpttools
+from ckpttools.resuming.changes import Changes
 from ckpttools.resuming.journal import JOURNAL
-from ckpttools.resuming.sameness import in_any_job
+from ckpttools.resuming.sameness import in_any_job, left_to_the_script
 from tests.resume.quick_jobs import SCRIPT, TRAIN, job, template  # noqa: F401
 from tests.support import fingerprint
 
@@ -217,6 +218,12 @@ def test_rollback_that_cannot_be_written_is_made_by_the_next_run(job):
     assert json.loads(full.communicate()[0])["error"]["code"] == "write_failed"
     assert (Path("out", JOURNAL).read_bytes(), [n for n in os.listdir("out/_ckpt") if "tmp" in n]) == (journal, [])
     assert auto().attempts[-1].step == 20
+
+
+def test_ckpts_own_remedy_is_not_taken_for_a_changed_setting():
+    settings = {"mixed_precision": "no", "batch_size": "8"}
+
+    assert left_to_the_script(settings, Changes(precision="fp32")) == {"batch_size": "8"}
 
 
 def test_only_the_rendezvous_may_differ_between_requeues():
