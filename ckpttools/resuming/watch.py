@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import secrets
 from bisect import bisect_left
 from collections import deque
@@ -47,7 +48,7 @@ class Watch:
     ) -> None:
         self.launch = secrets.token_hex(4)
         self.began_at = began_at
-        self.judges_level = judges_level
+        self.judges_level = judges_level and os.environ.get("CKPT_WATCH_LOSS", "").strip() != "0"
         self.points = [point for point in points if point.step <= began_at]
         self.new_levels = [step for step in new_levels if step <= began_at]
         """The steps from which a higher loss was taken as normal, as after a change of data."""

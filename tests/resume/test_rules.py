@@ -149,3 +149,13 @@ def test_hook_is_python_38_and_imports_only_the_standard_library():
 
     assert imported
     assert {name.partition(".")[0] for name in imported} <= sys.stdlib_module_names
+
+
+@pytest.mark.parametrize(("setting", "is_stopped"), [("", True), ("0", False)])
+def test_a_loss_that_rises_by_design_can_be_left_alone(monkeypatch, setting, is_stopped):
+    monkeypatch.setenv("CKPT_WATCH_LOSS", setting)
+    watch = Watch()
+
+    deaths = [watch.see(step, 0.3 + 2 / step + 3 * (step > 300), None) for step in range(1, 600)]
+
+    assert any(deaths) == is_stopped
