@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -10,9 +11,9 @@ from pathlib import Path
 
 from ckpttools.errors import CkptError
 from ckpttools.log import Log
-from ckpttools.resuming import escalate, history, run_folder, sameness, staging
+from ckpttools.resuming import escalate, history, inherited, run_folder, sameness, staging
 from ckpttools.resuming.advice import advice_after, short
-from ckpttools.resuming.decision import Afresh, GiveUp, controls_batch, decide
+from ckpttools.resuming.decision import NO_GOOD_SAVE, Afresh, GiveUp, controls_batch, decide
 from ckpttools.resuming.hook.settings import Settings
 from ckpttools.resuming.journal import Journal, Launched, cannot_write
 from ckpttools.resuming.launcher import UNSEEN_ENDING, Launcher
@@ -162,6 +163,9 @@ class Attempts:
         journal.too_late.clear()
         remember(record, self.warn)
 
+        def owns(run: Path) -> bool:
+            return history.has_trained_in(run, record, adopts=self._adopts)
+
         def admit(run: Path) -> bool:
             try:
                 found.extend(filter(None, [self._claim(run)]))
@@ -173,7 +177,7 @@ class Attempts:
             return not found
 
         self._watch = Watch()
-        launcher = Launcher(journal, self._how, self._watch, self.warn, self._leader, admit)
+        launcher = Launcher(journal, self._how, self._watch, self.warn, self._leader, admit, owns)
         skipped = tuple(journal.skipped_steps)
         attempt = Attempt(record.command, None, None, None, record.changes, *_UNSEEN, skipped_steps=skipped)
         ending = launcher.launch(attempt, Settings(self._how.auto, skipped_steps=skipped))
@@ -198,7 +202,10 @@ class Attempts:
         if self._how.auto and (earlier := history.journal_to_go_on_from(run, journal.record, adopts=self._adopts)):
             return earlier
         journal.home, journal.record = run, replace(journal.record, run=run)
-        journal.began_empty, journal.scheduler_job = not staging.steps_of_saves(run), sameness.scheduler_job()
+        saves = staging.steps_of_saves(run)
+        journal.began_empty, journal.scheduler_job = not saves, sameness.scheduler_job()
+        # Only under `auto` is the launch held here. Otherwise it may have saved already.
+        journal.inherited = inherited.marks_of(saves) if self._how.auto else []
         return None
 
     def _resume_once(self, plan: Plan) -> _Step:
@@ -216,13 +223,18 @@ class Attempts:
             self._stage(plan, aside)
             undo.note_staged()
             remember(plan.record, self.warn)
-            launcher.launch(_attempt_of(plan), plan.settings())
+            earlier = None if journal.request else sameness.left_to_the_script(journal.settings, plan.changes)
+            launcher.launch(_attempt_of(plan), plan.settings()._replace(earlier_settings=earlier))
         except CkptError as error:
             seen = launcher.seen
             if error.code in _REMEDIES_THAT_MAY_NOT_APPLY and journal.outcome in ("out_of_memory", "refused"):
                 refused = replace(_attempt_of(plan), outcome="refused", detail=error.message.rstrip("."), exit_status=1)
                 journal.launches.append(Launched(refused))
                 return self._after(seen)
+            if error.code == "other_training":
+                # It stays in the journal, or the same command would next be told that it has finished.
+                journal.launches.append(Launched(replace(_attempt_of(plan), detail="refused for its other settings")))
+                journal.store()
             if is_first and seen.last_step is None:
                 aside.put_back()
                 undo.take_back()
@@ -254,7 +266,9 @@ class Attempts:
         except OSError as error:
             raise cannot_write(plan.output, error) from error
         if aside.moved:
-            self._how.say(f"  Moved to {short(aside.path)}: {listed(path.name for path in aside.moved)}")
+            names = Counter(path.name for path in aside.moved)
+            moved = (name if count == 1 else f"{count} saves of {name}" for name, count in names.items())
+            self._how.say(f"  Moved to {short(aside.path)}: {listed(moved)}")
         if warning := store_watch(plan.output, self._watch, None, {}):
             self.warn(warning)
         # The launch will save under those names again.
@@ -303,6 +317,8 @@ class Attempts:
         status = last.exit_status or 0
         if gave_up and not (status and last.outcome in ("crashed", "out_of_memory")):
             status = 1
+        if gave_up.startswith(NO_GOOD_SAVE) and last.outcome != "out_of_memory":
+            advice = ""  # It would be to resume, from a save that there is not.
         advice = f"{gave_up} {advice}".strip()
         return TrainingResult(last.outcome, status, record.run, record.cwd, journal.attempts, advice or None, ())
 

@@ -17,13 +17,14 @@ from ckpttools.resuming.choose import Choice
 from ckpttools.resuming.command import output_named_by, require_runnable, require_single_supervisor, stated_rank_count
 from ckpttools.resuming.decision import decide
 from ckpttools.resuming.download import Download, with_local_run
+from ckpttools.resuming.inherited import among
 from ckpttools.resuming.journal import Journal
 from ckpttools.resuming.plan import Plan, make_plan
 from ckpttools.resuming.record import IN_RUN, WHERE_STARTED, FoundRecord, Record, record_for
 from ckpttools.resuming.request import Request
 from ckpttools.resuming.result import TrainingResult
 from ckpttools.resuming.sameness import scheduler_job
-from ckpttools.resuming.staging import saves_after
+from ckpttools.resuming.staging import saves_after, steps_of_saves
 from ckpttools.resuming.supervision import Supervision
 from ckpttools.storage.address import Url
 from ckpttools.tensors.stream import Progress
@@ -123,7 +124,7 @@ class Resume:
         journal.asked_for, journal.scheduler_job = (save.path, save.step), scheduler_job()
         if before:
             journal.skipped_steps, journal.settings, journal.files = before.skipped_steps, before.settings, before.files
-            journal.too_late = before.too_late - {journal.asked_for}
+            journal.too_late, journal.inherited = before.too_late - {journal.asked_for}, before.inherited
             journal.hook = before.hook if self._request.in_place else None
         return journal
 
@@ -148,6 +149,7 @@ class Resume:
             # Later saves of an earlier run are of a branch that was left.
             left = saves_after(run, -1) & before.too_late if before and run != source else ()
             too_late, fp16 = {path for path, _ in left}, changes.precision is None
+            too_late |= among(steps_of_saves(run), before.inherited) if before and before.inherited else set()
             return choose.last_good_checked(
                 run, log, quick=quick, stays_in_fp16=fp16, too_late=too_late, progress=progress
             )

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckpttools.errors import CkptError
+from ckpttools.fixes import command
 from ckpttools.log import Log
-from ckpttools.resuming import choose, escalate, policy, run_folder
+from ckpttools.resuming import choose, escalate, inherited, policy, run_folder
 from ckpttools.resuming.changes import Changes
 from ckpttools.resuming.choose import Choice
 from ckpttools.resuming.command import stated_rank_count
@@ -16,6 +17,8 @@ from ckpttools.resuming.journal import Journal
 from ckpttools.resuming.plan import Plan, make_plan
 from ckpttools.resuming.staging import saves_after, steps_of_saves
 from ckpttools.resuming.supervision import Supervision
+
+NO_GOOD_SAVE = "No good checkpoint is left to go back to."
 
 
 @dataclass(frozen=True)
@@ -45,9 +48,10 @@ def decide(journal: Journal, how: Supervision, log: Log, *, is_rerun: bool) -> P
             journal.record = replace(journal.record, changes=escalate.after_numerical_death(changes, changes.precision))
     choice = _choose(journal, how, log)
     saves = list(steps_of_saves(journal.record.run)) if choice is None and journal.record.run else []
+    saves = sorted(set(saves) - inherited.among(saves, journal.inherited), key=saves.index)
     step = choice.checkpoint.step if choice else None
     if choice is None and (reason := policy.why_not_afresh(journal, saves)):
-        return GiveUp(reason)
+        return GiveUp(reason + _why_not_good(journal, saves, log))
     if how.auto and (reason := policy.out_of_attempts(journal, how.max_attempts, step)):
         return GiveUp(reason)
     # Whoever runs the command again may have mended the cause.
@@ -55,7 +59,7 @@ def decide(journal: Journal, how: Supervision, log: Log, *, is_rerun: bool) -> P
         return GiveUp(reason)
     if choice is None:
         if saves and not _is_cut_short(saves[0], log):
-            return GiveUp("No good checkpoint is left to go back to.")
+            return GiveUp(NO_GOOD_SAVE + _why_not_good(journal, saves, log))
         journal.record = replace(journal.record, changes=Changes())
         return Afresh(saves)
     return _plan(journal, choice, how, may_stay=is_rerun or journal.outcome == "node_lost")
@@ -68,6 +72,18 @@ def controls_batch(journal: Journal, log: Log) -> bool:
         if run and journal.outcome in ("out_of_memory", "refused") and (report := choose.examine(run, log, quick=True)):
             return choose.support_for(report.checkpoints[-1]).controls_batch
     return True
+
+
+def _why_not_good(journal: Journal, saves: list[Path], log: Log) -> str:
+    run = journal.record.run
+    if not (run and saves and (report := choose.examine(run, log, quick=True))):
+        return ""
+    if any(save.resumable or save.status != "good" for save in report.checkpoints if save.path in saves):
+        return f" {command('ckpt', 'doctor', run)} says why."
+    return (
+        f" Those in {run} hold no optimizer state, as under Trainer's `save_only_model`. "
+        "Have the script save that too, and train in a new output folder."
+    )
 
 
 def _is_cut_short(save: Path, log: Log) -> bool:
@@ -83,7 +99,9 @@ def _choose(journal: Journal, how: Supervision, log: Log) -> Choice | None:
     choice, fp16 = None, journal.record.changes.precision is None
     for run in _runs(journal):
         saves = steps_of_saves(run).items()
-        too_late = {path for path, step in saves if (path, step) in journal.too_late}
+        others = inherited.among(dict(saves), journal.inherited)
+        others -= {path for path, step in saves if (path, step) == journal.asked_for}
+        too_late = others | {path for path, step in saves if (path, step) in journal.too_late}
         choice, report = choose.last_good_checked(
             run, log, quick=how.quick, stays_in_fp16=fp16, too_late=too_late, as_the_watch=how.auto
         )
@@ -91,6 +109,8 @@ def _choose(journal: Journal, how: Supervision, log: Log) -> Choice | None:
         if asked and asked in saves and asked[0] not in too_late and (not choice or choice.checkpoint.step < asked[1]):
             choice, _ = choose.asked_checked(run, log, None, asked[0], quick=how.quick)
         if choice:
+            if any(path in others and step > choice.checkpoint.step for path, step in saves):
+                choice = replace(choice, reason="it is this training's last good one, and later ones are another's")
             if unreadable := choose.unreadable_after(choice, report):
                 log.warn(unreadable.message)
             break

@@ -32,6 +32,14 @@ def run_named_by(record: Record) -> Path | None:
     return None
 
 
+def has_trained_in(run: Path, record: Record, *, adopts: bool) -> bool:
+    """Return whether a folder that the command loads from is its own. With `adopts`, so is one that has no record."""
+    with suppress(CkptError):
+        found = read_journal(run) or read_record(run / IN_RUN)
+        return _is_same_command(found.record, record) if found else adopts
+    return False
+
+
 def likely_run(record: Record) -> Path | None:
     """Return the folder that the same command last trained in from here. Its environment may name another now."""
     with suppress(CkptError):

@@ -65,6 +65,8 @@ class Journal:
     """A digest of each script and config file that the command names."""
     began_empty: bool = False
     """The run held no save when this journal began."""
+    inherited: list[str] = field(default_factory=list)
+    """The marks of the saves that the run held already, unless the training went on from them."""
     scheduler_job: str | None = None
     hook: Path | None = None
     """The hook folder of a launch that has not been seen to end."""

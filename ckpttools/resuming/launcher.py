@@ -46,7 +46,10 @@ class _GatedHook(HookFolder):
 
 
 class Launcher:
-    """One launch. For a start from scratch, `admit` gets the run folder and says whether the training may use it."""
+    """One launch. For a start from scratch, `admit` gets the run folder and says whether the training may use it.
+
+    `owns` says whether a folder that the script has only loaded from is its run folder.
+    """
 
     def __init__(
         self,
@@ -56,9 +59,11 @@ class Launcher:
         warn: Callable[[str], None],
         leader: Leader | None,
         admit: Callable[[Path], bool] | None = None,
+        owns: Callable[[Path], bool] = lambda _: False,
     ) -> None:
         self._journal, self._how, self._leader, self._admit = journal, how, leader, admit
-        self._is_turned_away = False
+        self._owns = owns
+        self._is_turned_away = self._has_named_settings = False
         self.seen = Observed(watch, warn, self._on_first_save, on_change=lambda: self._note(UNSEEN_ENDING))
 
     def launch(self, attempt: Attempt, settings: Settings) -> Ending:
@@ -88,8 +93,9 @@ class Launcher:
         if self._is_turned_away:
             journal.launches.pop()
             return ending
-        if settings.run is None and seen.run is None and seen.own_resume is not None:
-            self._on_first_save(seen.own_resume)
+        loaded = seen.own_resume if settings.run is None and seen.run is None else None
+        if loaded and (seen.own_resume_is_output or loaded == journal.record.run or self._owns(loaded)):
+            self._on_first_save(loaded)
         self._note(ending)
         return ending
 
@@ -114,6 +120,12 @@ class Launcher:
             # Unlike a failed lookup, NFS does not remember a listing.
             if self._admit is not None and gate.NAMED_RUN in os.listdir(hook):
                 self._on_run_named(Path(os.fsdecode((hook / gate.NAMED_RUN).read_bytes())))
+            for name in () if self._admit is None else os.listdir(hook):
+                if name.startswith(gate.LOADED_RUN):
+                    if self._owns(run := Path(os.fsdecode((hook / name).read_bytes()))):
+                        self._on_run_named(run)
+                        break
+                    (hook / name).unlink()
             if self._admit is None and not self._is_turned_away:
                 (hook / gate.CLOSED).unlink()
 
@@ -155,6 +167,8 @@ class Launcher:
             sudden_nan_step=death.sudden_nan_step if death else None,
         )
         self._name_changed_settings()
+        if seen.own_resume and seen.own_resume == journal.record.run:
+            journal.inherited.clear()
         if (run := journal.record.run) and (seen.save_steps or attempt.checkpoint or seen.own_resume):
             with suppress(CkptError):  # A failing mount is no reason to stop the training.
                 self._mark_saves(run, attempt)
@@ -185,9 +199,11 @@ class Launcher:
 
     def _name_changed_settings(self) -> None:
         if now := sameness.left_to_the_script(self.seen.training_settings or {}, self._journal.record.changes):
-            if changed := sameness.changed_settings(self._journal.settings, now):
+            if not self._has_named_settings and (changed := sameness.changed_settings(self._journal.settings, now)):
+                self._has_named_settings = True
                 self.seen.warn(f"The training's settings are not those of its last launch: {changed}.")
-            self._journal.settings = now
+            if self.seen.training_since is not None:  # Until then, the weights are those of the earlier settings.
+                self._journal.settings = now
 
     def _store(self) -> None:
         """A training that runs is not stopped for its journal. The next launch needs it written."""

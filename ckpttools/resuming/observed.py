@@ -29,6 +29,8 @@ class Observed:
     last_step: int | None = None
     run: Path | None = None
     own_resume: Path | None = None
+    own_resume_is_output: bool = False
+    """The folder that the script loaded from is known to be the one that it saves into."""
     save_steps: dict[Path, int] = field(default_factory=dict)
     death: Death | None = None
     error: str | None = None
@@ -85,7 +87,8 @@ class Observed:
         before = (self.death, self.training_settings, self.reached_last_step)
         self._take_of_training(event)
         self._take_of_rank(event, event.get("process", ""))
-        if event["event"] == "saved" or before != (self.death, self.training_settings, self.reached_last_step):
+        now = (self.death, self.training_settings, self.reached_last_step)
+        if event["event"] in ("saved", "own_resume") or before != now:
             self.on_change()
 
     def _take_of_rank(self, event: dict[str, Any], process: str) -> None:
@@ -154,7 +157,7 @@ class Observed:
             case "kept":
                 self.save_steps[Path(event["path"])] = event["step"]
             case "own_resume":
-                self.own_resume = Path(event["run"])
+                self.own_resume, self.own_resume_is_output = Path(event["run"]), event.get("is_output", False)
             case "crashed":
                 # The other ranks then fail on their lost connection, which is not the cause.
                 if self.error is None or (event["out_of_memory"] and not self.out_of_memory):

@@ -68,6 +68,8 @@ def changed_words(before: Sequence[str], now: Sequence[str]) -> str:
     def by_flag(words: Sequence[str]) -> dict[str, str]:
         values: dict[str, str] = {}
         for flag, value in flags_and_values(in_any_job(words)):
+            if value.startswith("-") and not flag:  # A flag, which is named below.
+                continue
             name = flag or "the other words"
             values[name] = f"{values.get(name, '')} {value}".strip()
         return values

@@ -5,6 +5,7 @@ Each step is one rename, so after a kill the same checkpoint is chosen again and
 
 from __future__ import annotations
 
+import filecmp
 import itertools
 import os
 import shutil
@@ -13,12 +14,13 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from ckpttools.resuming import run_folder
+from ckpttools.resuming import companions, run_folder
 from ckpttools.resuming.choose import folder_now
 from ckpttools.resuming.journal import SaveAt
 from ckpttools.resuming.plan import Plan
 from ckpttools.resuming.record import OWN_FOLDER
 from ckpttools.runs.find import find_saves
+from ckpttools.runs.frameworks.plain import PLAIN
 
 _WORK, _READY = Path(OWN_FOLDER, "staging"), Path(OWN_FOLDER, "staged")
 _LARGEST_LOG_BYTES = 50_000_000
@@ -32,6 +34,8 @@ class Aside:
         folders = (run / OWN_FOLDER / f"attempt-{number}" for number in itertools.count(max(attempt, 1)))
         self.run, self.path = run, next(folder for folder in folders if not os.path.lexists(folder))
         self.moved: list[Path] = []
+        self.replaced: set[Path] = set()
+        """Places that now hold a mere copy of an earlier file."""
 
     def take(self, saves: Iterable[Path]) -> None:
         for save in saves:
@@ -57,7 +61,9 @@ class Aside:
         """Return the saves of a launch that was refused before its first step."""
         for save in self.moved:
             with suppress(OSError):
-                if not os.path.lexists(save):
+                if save in self.replaced:
+                    self._place_of(save).replace(save)
+                elif not os.path.lexists(save):
                     self._place_of(save).rename(save)
         with suppress(OSError):
             shutil.copyfile(self.path / "latest", self.run / "latest")
@@ -79,9 +85,13 @@ def saves_after(run: Path, step: int) -> set[SaveAt]:
 def stage(plan: Plan, aside: Aside, reshard: Callable[[Path, Path, int], None]) -> None:
     source, staged, run = plan.choice.checkpoint.path, plan.staged, plan.output
     saves = steps_of_saves(run)
+    carried, too_late = _companions(plan)
     aside.copy_loose_files(set(saves), source.stat().st_mtime)
     # Oldest first, since the newest one's log may be what condemns the others.
     aside.take(path for path, step in saves.items() if step > plan.choice.checkpoint.step and path != staged)
+    aside.take(path for path in too_late if plan.choice.run == run)
+    for place, file in carried.items():
+        _carry(file, run / place.relative_to(plan.choice.run), aside)
     if source != staged and plan.choice.run == run:  # The hook kept this file when the script saved over it.
         aside.take([staged] if os.path.lexists(staged) else [])
         source.rename(staged)
@@ -97,6 +107,38 @@ def stage(plan: Plan, aside: Aside, reshard: Callable[[Path, Path, int], None]) 
         run_folder.carry_best_checkpoint(staged, source)
     if tag_folder := plan.settings().tag_folder:
         run_folder.name_latest(Path(tag_folder))
+
+
+def _companions(plan: Plan) -> tuple[dict[Path, Path], set[Path]]:
+    """Return the files that a plain loop needs beside its checkpoint, by place, and the weights it must not find."""
+    save, run = plan.choice.checkpoint, plan.choice.run
+    if save.framework != PLAIN.name or save.path == run:
+        return {}, set()
+    saves = steps_of_saves(run)
+    too_late = companions.later_weights(save.path, saves)
+    if run != plan.output:
+        found = companions.companions_of(save.path, save.step, saves, run)
+        return {place: file for place, file in found.items() if too_late.isdisjoint((file, file.parent))}, too_late
+    earlier = companions.earlier_saves(save.path, save.step, saves)
+    return {place: file for place, file in earlier.items() if saves.get(place, 0) > save.step}, too_late
+
+
+def _carry(file: Path, place: Path, aside: Aside) -> None:
+    """Copy, since the script may write into the file, which through a link would reach the original."""
+    if place.is_file() and filecmp.cmp(file, place):
+        return
+    work = aside.run / _WORK
+    work.mkdir(parents=True, exist_ok=True)
+    try:
+        shutil.copyfile(file, work / file.name)
+        with suppress(OSError):  # A script may find its newest save by time. Bucket mounts cannot set that.
+            os.utime(work / file.name, ns=(file.stat().st_atime_ns, file.stat().st_mtime_ns))
+        aside.take([place] if os.path.lexists(place) else [])
+        place.parent.mkdir(parents=True, exist_ok=True)
+        (work / file.name).rename(place)
+        aside.replaced.add(place)
+    finally:
+        shutil.rmtree(work, ignore_errors=True)
 
 
 def finish_staging(run: Path) -> None:

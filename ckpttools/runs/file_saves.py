@@ -10,7 +10,7 @@ from typing import Any
 from ckpttools.errors import DamagedError, NotFoundError, UnsupportedError
 from ckpttools.formats.detect import read_torch_file
 from ckpttools.formats.scalars import scalar
-from ckpttools.formats.tree import mapping_of
+from ckpttools.formats.tree import SavedTensor, attributes_of, mapping_of
 from ckpttools.storage.catalog import Folder
 from ckpttools.wording import natural_order
 
@@ -43,6 +43,15 @@ def entries_of(folder: Folder, name: str) -> dict[Any, Any] | None:
 def optimizer_in(entries: dict[Any, Any]) -> dict[Any, Any] | None:
     values = (item for value in entries.values() for item in (value if isinstance(value, list) else [value]))
     return next((state for state in map(mapping_of, values) if "state" in state and "param_groups" in state), None)
+
+
+def has_weights_in(value: object, depth: int = 12) -> bool:
+    """Return whether there is a float tensor, other than a scalar, outside the optimizer's state."""
+    if isinstance(value, SavedTensor):
+        return bool(value.shape) and value.dtype.is_float
+    entries = mapping_of(value) or attributes_of(value)
+    items = value if isinstance(value, list | tuple) else [] if "param_groups" in entries else entries.values()
+    return depth > 0 and any(has_weights_in(item, depth - 1) for item in items)
 
 
 def step_of(entries: dict[Any, Any]) -> int | None:

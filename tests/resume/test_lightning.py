@@ -30,3 +30,4 @@ def test_auto_rescues_a_run_whose_rotation_keeps_one_checkpoint(tmp_path):
     saves = tmp_path / "out/lightning_logs/version_0/checkpoints"
     assert ckpttools.doctor(saves.parent).last_good.step == 80
     assert [path.name for path in saves.glob("last*")] == ["last.ckpt"]
+    assert not (saves / "_ckpt").exists()

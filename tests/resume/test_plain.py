@@ -7,6 +7,7 @@ import torch
 
 import ckpttools
 from tests.resume.launching import OldRun, assert_carries_on, assert_rescued, launch, python, steps
+from tests.support import fingerprint
 
 HEALTHY = ("--precision", "bf16", "--growth", 0, "--stop", 30)
 
@@ -14,8 +15,9 @@ HEALTHY = ("--precision", "bf16", "--growth", 0, "--stop", 30)
 @pytest.fixture(scope="module")
 def old(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plain")
-    status, _ = launch("run", "--json", "--", *python("torch", *HEALTHY, "--output_dir", "old"), cwd=folder)
-    assert status == 0
+    script = python("torch", *HEALTHY, "--style", "killed", "--output_dir", "old")
+    status, _ = launch("run", "--json", "--", *script, cwd=folder)
+    assert status == 3
     return OldRun(folder / "old")
 
 
@@ -55,7 +57,7 @@ def test_auto_rescues_in_place_a_loop_that_renames_over_its_last_save(tmp_path):
     assert len(result["attempts"]) > 1
     assert_rescued(steps(tmp_path / "out"))
     assert torch.load(tmp_path / "out/ckpt.pt")["iter_num"] == 80
-    assert len(list(tmp_path.glob("out/_ckpt/kept-v1/*/*"))) <= 3
+    assert not (tmp_path / "out/_ckpt/kept-v1").exists()
 
 
 def test_a_loop_with_two_optimizers_is_left_alone(tmp_path):
@@ -81,3 +83,35 @@ def test_numbered_files_are_saves_and_one_that_was_cut_short_is_bad(tmp_path):
     saves = ckpttools.doctor(tmp_path).checkpoints
 
     assert [(save.step, save.status) for save in saves] == [(1, "good"), (2, "good"), (3, "bad")]
+
+
+@pytest.fixture(scope="module")
+def rescued(tmp_path_factory):
+    """The folder in which `--auto` carried a loop of several files over its crash."""
+    folder = tmp_path_factory.mktemp("several")
+    status, result = launch("run", "--auto", "--json", "--", *python("several_files", "--out", "out"), cwd=folder)
+    assert (status, [attempt["outcome"] for attempt in result["attempts"]]) == (0, ["crashed", "finished"])
+    return folder
+
+
+def test_the_files_beside_a_save_come_along_and_only_the_run_that_died_has_kept_saves(rescued):
+    before, after = (torch.load(rescued / f"at-89-from-{start}.pt") for start in (0, 80))
+
+    assert torch.equal(before["weight"], after["weight"])
+    assert (rescued / "out-resume-1/model.pt").read_bytes() != (rescued / "out/model.pt").read_bytes()
+    assert [path.parts[-3] for path in rescued.glob("*/_ckpt/kept-v1")] == ["out"]
+
+
+@pytest.mark.parametrize(
+    ("step", "flags", "code"), [(60, (), "not_resumable"), (80, ("--forget-weights",), "not_resumed")]
+)
+def test_an_optimizer_never_goes_on_without_the_weights_of_its_step(rescued, tmp_path, step, flags, code):
+    files, script = fingerprint(rescued / "out"), python("several_files", "--out", rescued / "out", *flags)
+    options = ("--json", "--step", step, "--output", tmp_path / "new")
+
+    status, result = launch("resume", rescued / "out", *options, "--", *script, cwd=tmp_path)
+
+    assert (status, result["error"]["code"]) == (1, code)
+    assert "weights" in result["error"]["message"]
+    assert fingerprint(rescued / "out") == files
+    assert not (tmp_path / "new").exists()

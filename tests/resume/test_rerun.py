@@ -12,7 +12,7 @@ import pytest
 import ckpttools
 from ckpttools.resuming.changes import Changes
 from ckpttools.resuming.journal import JOURNAL
-from ckpttools.resuming.sameness import in_any_job, left_to_the_script
+from ckpttools.resuming.sameness import changed_words, in_any_job, left_to_the_script
 from tests.resume.quick_jobs import SCRIPT, TRAIN, job, template  # noqa: F401
 from tests.support import fingerprint
 
@@ -218,6 +218,43 @@ def test_rollback_that_cannot_be_written_is_made_by_the_next_run(job):
     assert json.loads(full.communicate()[0])["error"]["code"] == "write_failed"
     assert (Path("out", JOURNAL).read_bytes(), [n for n in os.listdir("out/_ckpt") if "tmp" in n]) == (journal, [])
     assert auto().attempts[-1].step == 20
+
+
+def test_saves_of_an_earlier_training_are_not_gone_back_to_even_after_a_requeue(job):
+    shutil.copytree(os.environ["SAVE_TEMPLATE"], "out/step_55")
+    job.suffers(requeue=[5], crash=[25])
+    command = [*TRAIN, "--from_scratch"]
+
+    assert auto(command).exit_status == 99
+    assert auto(command).outcome == "finished"
+
+    assert job.launches() == [("out", 1, 1), ("out", 1, 1), ("out-resume-1", 21, 1)]
+    assert Path("out/step_55").is_dir()
+
+
+def test_other_settings_with_no_step_left_are_refused_each_time_and_more_steps_are_trained(job):
+    auto([*TRAIN, "--seed", "1"])
+
+    assert [refusal(auto, [*TRAIN, "--seed", "2"]) for _ in range(2)] == ["other_training"] * 2
+    assert auto([*TRAIN, "--seed", "1", "--steps", "70"]).outcome == "finished"
+    assert job.launches() == [("out", 1, 1), ("out", 61, 1)]
+
+
+def test_fine_tuning_leaves_the_run_that_it_loads_from_alone(job):
+    auto()
+    before = fingerprint(Path("out"))
+
+    result = auto([*SCRIPT, "--output_dir", "tuned", "--init", "out"])
+
+    assert (result.output.name, job.launches()[1:]) == ("tuned", [("tuned", 1, 1)])
+    assert fingerprint(Path("out")) == before
+
+
+def test_only_the_words_that_differ_are_named():
+    before = ["python", "t.py", "--lr", "1"]
+
+    assert changed_words(before, [*before, "--seed", "2"]) == "--seed"
+    assert changed_words(before, ["python", "u.py", "--lr", "1"]) == "the other words"
 
 
 def test_ckpts_own_remedy_is_not_taken_for_a_changed_setting():

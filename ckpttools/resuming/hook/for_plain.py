@@ -14,6 +14,7 @@ import weakref
 from typing import Any
 
 from .patching import Function, Patches
+from .paths import is_named_as_output
 from .progress import scale_of_scaler
 from .session import Session, rank_and_world_size
 from .settings import RANKS_FOLDER
@@ -81,6 +82,8 @@ class PlainLoop:
     def note_own_resume(self, run: str, step: int) -> None:
         if not self._has_stepped:
             self._own_resume = run, step
+            if is_named_as_output(os.path.realpath(run)):  # There may be no step left to name it at.
+                self._session.note_run(run)
 
     def confirm(self) -> bool:
         """Call when the script saves its optimizer. Returns whether that is the save of a loop that is watched."""

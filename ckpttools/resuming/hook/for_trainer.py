@@ -155,6 +155,11 @@ def patch_trainer(module: Any, patches: Patches, session: Session) -> None:
             whole_training.enter_context(_telling_phases(trainer, watcher.between_epochs, session))
             session.in_trainer = True
             _describe(trainer, session)
+            if settings.auto and _saves_only_the_model(trainer):
+                session.warn(
+                    "With `save_only_model`, Trainer's checkpoints hold no optimizer state, so `--auto` cannot go "
+                    "back to them after a crash. Only the save that ckpt asks for after a signal holds it."
+                )
             try:
                 result = call()
             except _NoStepLeft:
@@ -169,11 +174,27 @@ def patch_trainer(module: Any, patches: Patches, session: Session) -> None:
     def save_checkpoint(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         run = trainer.args.output_dir
         with session.saving(os.path.join(run, f"checkpoint-{trainer.state.global_step}"), run):
-            return original(trainer, *args, **kwargs)
+            can_save_more = not getattr(trainer, "is_distributed_loading_by_transformers", False)
+            if not (_saves_only_the_model(trainer) and can_save_more and _is_answering(trainer, watcher_class)):
+                return original(trainer, *args, **kwargs)
+            vars(trainer.args).update(save_only_model=False)
+            try:
+                return original(trainer, *args, **kwargs)
+            finally:
+                vars(trainer.args).update(save_only_model=True)
 
     batch_sizes: list[int] = []
     if session.resuming:
         _patch_loading(module, patches, session, batch_sizes)
+
+
+def _saves_only_the_model(trainer: Any) -> bool:
+    return bool(getattr(trainer.args, "save_only_model", False))
+
+
+def _is_answering(trainer: Any, watcher_class: Any) -> bool:
+    """Whether this save is the one that ckpt asked for after a notice, which the training is to go on from."""
+    return any(isinstance(one, watcher_class) and one.is_answering for one in trainer.callback_handler.callbacks)
 
 
 def _describe(trainer: Any, session: Session) -> None:

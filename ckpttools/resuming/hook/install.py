@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any, Callable
 
 from .claim import Claim
+from .listings import hide_own_folder
 from .patching import AfterImport, Function, MisfitError, Patches
 from .paths import in_new_run, redirect_arguments
 from .session import Session
@@ -89,6 +90,7 @@ def install(folder: str) -> None:
     for name in _PATCHERS.keys() & sys.modules.keys():
         patch(sys.modules[name])
     sys.meta_path.insert(0, AfterImport(set(_PATCHERS), patch))
+    hide_own_folder()
     _report_the_end(session)
 
 

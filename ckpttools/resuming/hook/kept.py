@@ -8,6 +8,7 @@ import shutil
 from contextlib import suppress
 
 from .orders import last_order
+from .rotation import last_good_and_next
 from .session import Session
 
 KEPT = ("_ckpt", "kept-v1")
@@ -50,6 +51,7 @@ class KeptSaves:
             return None
         self._steps[place] = self._step_of(path)
         self._session.emit("kept", path=os.path.realpath(place), step=self._steps[place])
+        self._session.rotation.note_kept(os.path.realpath(home))
         return place
 
     def put_back(self, place: str, path: str) -> None:
@@ -62,9 +64,7 @@ class KeptSaves:
 
     def _drop(self, earlier: list[str], newest: str) -> None:
         sound_until = max(self._session.settings.step, int(last_order(self._session.folder, "sound") or 0))
-        saves = [*earlier, newest]
-        good = sum(self._step_of(path) <= sound_until for path in saves)
-        for path in set(earlier) - set(saves[max(good - 1, 0) : good + 1]):
+        for path in set(earlier) - last_good_and_next([*earlier, newest], self._step_of, sound_until):
             shutil.rmtree(os.path.dirname(path))
 
 

@@ -14,6 +14,7 @@ _NAMES_AN_INPUT = re.compile(r"name|data|token|cache|config|pythonpath|^-*(model
 _NAMES_A_SETTING = re.compile(r"steps|limit|strategy|every|interval|type|precision|runs$")
 _NAMES_A_FOLDER = re.compile(r"out|dir|path|folder|save|load|resume|ckpt|checkpoint|root|run|exp|log|^-.$")
 _RESUMES = re.compile(r"resume|load|restore|from")
+_NAMES_THE_OUTPUT = re.compile(r"^(?!.*(init|pretrain|base|teacher|saved)).*(out|save)")
 _NAMES_ONE_SAVE = re.compile(r"(step|checkpoint|ckpt|epoch|iter)s?[-_=]?\d+$", re.IGNORECASE)
 
 
@@ -34,15 +35,24 @@ def run_around(checkpoint: str) -> str:
     return outer if is_below_run and not is_within(os.getcwd(), outer) else folder
 
 
+def is_named_as_output(folder: str) -> bool:
+    return any(_NAMES_THE_OUTPUT.search(flag) for flag in _flags_that_name(folder))
+
+
 def _is_an_argument(folder: str) -> bool:
-    """Whether this process's command line names the folder, other than as a checkpoint to resume from."""
+    return bool(_flags_that_name(folder))
+
+
+def _flags_that_name(folder: str) -> list[str]:
+    """Where this process's command line names the folder, other than as a checkpoint to resume from."""
+    flags = []
     for previous, word in zip(sys.argv, sys.argv[1:]):
         flag, equals, value = word.partition("=")
         if not equals or os.sep in flag:
             flag, value = previous if previous.startswith("-") else "", word
         if value and not _RESUMES.search(flag) and os.path.realpath(os.path.expanduser(value)) == folder:
-            return True
-    return False
+            flags.append(flag)
+    return flags
 
 
 def in_new_run(path: str, settings: Settings) -> str | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shutil
+import sys
 from contextlib import suppress
 from typing import Any
 
@@ -118,7 +119,15 @@ class _Saves:
 
 def _hand_back_the_checkpoint(torch: Any, patches: Patches, session: Session) -> None:
     checkpoint = str(session.settings.checkpoint)
-    was_read = False
+    was_read = has_optimizer = has_weights = False
+
+    def conclude() -> None:
+        if not has_optimizer or session.loaded:
+            return
+        session.other_load = "the optimizer's state without any weights"
+        if has_weights or "safetensors" in sys.modules:  # What that library loads is not seen here.
+            session.require_rank_count()
+            session.loaded = True
 
     @patches.around(torch, "load", "f")
     def load(original: Function, f: Any, *args: Any, **kwargs: Any) -> Any:
@@ -144,13 +153,37 @@ def _hand_back_the_checkpoint(torch: Any, patches: Patches, session: Session) ->
         was_read, session.other_load = True, "the checkpoint without its optimizer's state"
         return state
 
+    @patches.around(torch, "load")
+    def load_anything(original: Function, *args: Any, **kwargs: Any) -> Any:
+        nonlocal has_weights
+        state = original(*args, **kwargs)
+        has_weights = has_weights or _has_weights(state, torch)
+        conclude()
+        return state
+
+    @patches.around(torch.nn.Module, "load_state_dict")
+    def load_weights(original: Function, *args: Any, **kwargs: Any) -> Any:
+        nonlocal has_weights
+        result, has_weights = original(*args, **kwargs), True
+        conclude()
+        return result
+
     @patches.around(torch.optim.Optimizer, "load_state_dict")
     def load_state_dict(original: Function, *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        if was_read and not session.loaded:
-            session.require_rank_count()
-            session.loaded = True
+        nonlocal has_optimizer
+        result, has_optimizer = original(*args, **kwargs), was_read
+        conclude()
         return result
+
+
+def _has_weights(state: Any, torch: Any, depth: int = 6) -> bool:
+    if isinstance(state, torch.Tensor):
+        return bool(state.is_floating_point() and state.dim())
+    if isinstance(state, dict):
+        state = [] if "param_groups" in state else list(state.values())
+    if isinstance(state, (list, tuple)):
+        return depth > 0 and any(_has_weights(item, torch, depth - 1) for item in state)
+    return isinstance(state, torch.nn.Module)
 
 
 def _place_now(path: str, session: Session) -> str | None:

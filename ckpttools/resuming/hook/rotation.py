@@ -11,13 +11,20 @@ import os
 import shutil
 import sys
 import time
-from typing import Any, Callable
+from contextlib import suppress
+from typing import Any, Callable, Sequence
 
 from .orders import last_order
 from .settings import Settings
 
 _ROTATING_PACKAGES = ("transformers", "accelerate")
 _ANSWER_SECONDS, _POLL_SECONDS = 5, 0.05
+
+
+def last_good_and_next(saves: Sequence[str], step_of: Callable[[str], int], sound_until: int) -> set[str]:
+    """`saves` are oldest first."""
+    good = sum(step_of(path) <= sound_until for path in saves)
+    return set(saves[max(good - 1, 0) : good + 1])
 
 
 class Rotation:
@@ -27,6 +34,7 @@ class Rotation:
         self._sound_until = settings.step
         self._steps: dict[str, int] = {}
         self._spared: set[str] = set()
+        self._kept_folders: set[str] = set()
         self._is_guarding = False
         self._remove = shutil.rmtree
         if kept := settings.kept_checkpoint or settings.checkpoint:
@@ -60,17 +68,27 @@ class Rotation:
         if self._spared:
             self._release(self._spared - self._needed())
 
+    def note_kept(self, folder: str) -> None:
+        """A folder of kept saves, which goes with the spared ones at a sound ending."""
+        if folder not in self._kept_folders:
+            self._kept_folders.add(folder)
+            self._emit("spared", path=folder)
+
     def finish(self) -> None:
         """Before the script goes on to publish its folder. A supervisor that answers late deletes them itself."""
         deadline = time.monotonic() + _ANSWER_SECONDS
-        while self._spared and last_order(self._folder, "ending") is None and time.monotonic() < deadline:
+        has_any = self._spared or self._kept_folders
+        while has_any and last_order(self._folder, "ending") is None and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
         if last_order(self._folder, "ending") == "sound":
             self.give_up()
 
     def give_up(self) -> None:
         self._steps = {}
-        self._release(set(self._spared))
+        self._release(self._spared | self._kept_folders)
+        while self._kept_folders:
+            with suppress(OSError):  # It is empty unless it lies in the run folder itself.
+                os.rmdir(os.path.dirname(self._kept_folders.pop()))
 
     def _needed(self) -> set[str]:
         if last_order(self._folder, "alone") is not None:
@@ -78,8 +96,7 @@ class Rotation:
         sound_until = max(self._sound_until, int(last_order(self._folder, "sound") or 0))
         self._steps = {path: step for path, step in self._steps.items() if os.path.isdir(path)}
         saves = sorted(self._steps, key=self._steps.__getitem__)
-        good = sum(self._steps[path] <= sound_until for path in saves)
-        return set(saves[max(good - 1, 0) : good + 1])
+        return last_good_and_next(saves, self._steps.__getitem__, sound_until)
 
     def _release(self, paths: set[str]) -> None:
         self._spared -= paths

@@ -15,7 +15,7 @@ from .distributed import distributed, rank_and_world_size
 from .gate import wait_at_gate
 from .notices import Notices
 from .orders import Orders
-from .paths import in_new_run, is_within, remove_links
+from .paths import in_new_run, is_named_as_output, is_within, remove_links
 from .progress import Progress
 from .pulse import Pulse
 from .rotation import Rotation
@@ -66,6 +66,9 @@ class Session:
         self._hand_over_step = 0
         self._all_ranks_saved = True
         self._said: set[str] = set()
+        self._noted_settings: dict[str, Any] = {}
+        self._idle_pid: int | None = os.getpid()
+        """This process, until it trains."""
 
     def emit(self, event: str, **fields: Any) -> None:
         """A file per process, since appends from several nodes to one file can interleave."""
@@ -195,7 +198,7 @@ class Session:
         if self.settings.gradient_checkpointing and not self.can_checkpoint_activations:
             message = "The model has no gradient checkpointing to turn on."
             self.refuse("no_gradient_checkpointing", message, "Leave out `--gradient-checkpointing`.")
-        self._training_pid = os.getpid()
+        self._training_pid, self._idle_pid = os.getpid(), None
         rank, world_size = rank_and_world_size()
         with suppress(OSError), open(os.path.join(self.folder, RANKS_FOLDER, str(rank)), "w") as file:
             file.write(f"{os.uname().nodename} {os.getpid()}")
@@ -236,10 +239,14 @@ class Session:
         wait_at_gate(self.folder, run)
 
     def note_own_resume(self, run: Any) -> None:
-        """On a first launch, the script went on from a checkpoint in `run` by itself."""
-        self.note_run(run)
-        if not self.resuming and rank_and_world_size()[0] == 0:
-            self.emit("own_resume", run=os.path.realpath(run))
+        """On a first launch, the script went on from a checkpoint in `run` by itself. That may be another's run."""
+        if run is None or self.resuming:
+            return
+        run = os.path.realpath(run)
+        is_output = self.in_trainer or is_named_as_output(run)
+        wait_at_gate(self.folder, run, is_output=is_output)
+        if rank_and_world_size()[0] == 0:
+            self.emit("own_resume", run=run, is_output=is_output)
 
     def wants_save(self, *, saves_itself: bool = False) -> bool:
         """Call on every rank after each step. If true, save now; the process then ends at the next update, if it is to.
@@ -268,13 +275,29 @@ class Session:
 
     def note_settings(self, settings: dict[str, Any]) -> None:
         """What decides the training, by name. The script's parsed arguments are added."""
+        self._noted_settings.update(settings)
         if rank_and_world_size()[0] == 0:
             self.emit("settings", settings=as_text({**self.arguments, **settings}))
+
+    def _require_same_training_if_idle(self) -> None:
+        """With no step trained, the script would pass the old weights off as the result of the new settings."""
+        if not self.loaded or self._idle_pid != os.getpid() or rank_and_world_size()[0] != 0:
+            return
+        before, now = self.settings.earlier_settings or {}, as_text({**self.arguments, **self._noted_settings})
+        if changed := [name for name in sorted(before) if now.get(name, before[name]) != before[name]]:
+            self.refuse(
+                "other_training",
+                f"{self.settings.run} holds a training with other settings ({', '.join(changed)}), "
+                f"and this command has no step left to train after its step {self.settings.step}.",
+                "For a new experiment, name a new output folder. "
+                "To go on from this one's weights, use `ckpt resume` with the command after `--`.",
+            )
 
     def note_end(self) -> None:
         """The training ran to its own last step."""
         if self.is_alone or self.has_finished:
             return
+        self._require_same_training_if_idle()
         self.has_finished = True
         self.progress.flush()
         self.claim.finish()
@@ -295,7 +318,7 @@ class Session:
             self.leave_alone(reason)
             return
         self.emit("unwatched", reason=reason)
-        self.progress.enabled = False
+        self.progress.enabled, self._idle_pid = False, None
         self.stop_watching()
 
     def drop_remedies(self) -> None:
@@ -365,14 +388,20 @@ class Session:
     def _unlink_staged(self, checkpoint: str) -> None:
         """The first rank to arrive does it and the rest wait. A barrier would hang a save made by one rank alone."""
         claim = os.path.join(self.folder, "unlinking")
-        done = os.path.join(claim, "done")
+        done, failed = os.path.join(claim, "done"), os.path.join(claim, "failed")
         try:
             os.mkdir(claim)
         except FileExistsError:
             while not os.path.exists(done):
+                if os.path.exists(failed):
+                    raise OSError(f"Another rank could not remove the links in {checkpoint}.") from None
                 time.sleep(0.05)
         else:
-            remove_links(checkpoint)
+            try:
+                remove_links(checkpoint)
+            except BaseException:
+                os.mkdir(failed)
+                raise
             os.mkdir(done)
 
     @property
@@ -391,6 +420,10 @@ class Session:
 
     def ended(self, error: BaseException | None) -> None:
         trained = self._training_pid == os.getpid()
+        if error is None and not self.in_trainer:
+            self._require_same_training_if_idle()
+            if self.loaded and self.settings.framework == "plain" and self._idle_pid == os.getpid():
+                self.note_start("unknown")  # A plain loop says so at its first step, and none was left.
         if trained:
             with suppress(Exception):  # After a device error, reading a tensor fails too.
                 self.progress.flush()

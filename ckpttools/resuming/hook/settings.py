@@ -43,6 +43,8 @@ class Settings(NamedTuple):
     """A checkpoint of the training's last step is loaded and not trained on."""
     kept_checkpoint: str | None = None
     """Known to be good at the launch, so rotation spares it until a newer one is."""
+    earlier_settings: dict[str, str] | None = None
+    """What decided the training so far. A launch that differs in these is refused if it has no step left."""
 
     @property
     def changes_batch(self) -> bool:

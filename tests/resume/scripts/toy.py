@@ -147,9 +147,10 @@ def groups(model):
 def deepspeed_config(options):
     """`--zero` is a stage, with `+offload` or `+native` (DeepSpeed's own Adam) after it."""
     from deepspeed.accelerator import get_accelerator
-    from deepspeed.ops import adam
+    from deepspeed.ops import __compatible_ops__, adam
 
     get_accelerator().is_fp16_supported = lambda: True  # It is, slowly, on any CPU.
+    __compatible_ops__["deepspeed_shm_comm"] = False  # It takes minutes to compile.
     zero = {"stage": int(options.zero[0]), "reduce_bucket_size": 1000, "stage3_param_persistence_threshold": 0}
     if "offload" in options.zero:
         zero["offload_optimizer"] = {"device": "cpu"}

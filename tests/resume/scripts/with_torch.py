@@ -39,3 +39,5 @@ for step in range(start + 1, options.stop + 1):
             os.replace(f"{path}.tmp", path)
         else:
             torch.save(state, path)
+if options.style == "killed":
+    os._exit(3)

@@ -17,6 +17,9 @@ from pathlib import Path
 parser = argparse.ArgumentParser()
 parser.add_argument("--output_dir", default=os.environ.get("OUT"))
 parser.add_argument("--steps", type=int, default=60)
+parser.add_argument("--seed")
+parser.add_argument("--init")
+parser.add_argument("--from_scratch", action="store_true")
 parser.add_argument("--master_port")
 parser.add_argument("--nnodes", type=int, default=1)
 parser.add_argument("--node_rank", type=int, default=0)
@@ -41,8 +44,11 @@ def trace(step):
         print(json.dumps(row), file=file)
 
 
+session.note_own_resume(options.init)
 session.note_run(run)
 step = max((int(path.name[5:]) for path in run.glob("step_*")), default=0)
+if options.from_scratch and settings.checkpoint is None:
+    step = 0
 assert settings.checkpoint in (None, str(run / f"step_{step}")), "a later save was left in the run"
 if options.node_rank:
     Path(session.folder, "ranks", str(options.node_rank)).write_text(f"{os.uname().nodename} {os.getpid()}")
@@ -57,8 +63,9 @@ run.mkdir(parents=True, exist_ok=True)
 (run / "train.log").write_text(f"from step {step}")
 session.loaded, session.progress.step = True, step
 session.note_start("bf16")
-session.before_update(None)
-session.emit("training", step=step, world_size=options.nnodes, micro_batch=None, can_checkpoint_activations=False)
+if step < options.steps:
+    session.before_update(None)
+    session.emit("training", step=step, world_size=options.nnodes, micro_batch=None, can_checkpoint_activations=False)
 is_ruined = False
 while step < options.steps:
     step = session.progress.step = step + 1
