@@ -7,17 +7,20 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import CKPT
 
-TIMED = ("--steps", "250", "--batch", "32", "--length", "1024", "--saves_every", "1000")
+WARM_UP_TURNS = 2
+TIMED = ("--batch", "32", "--length", "1024", "--saves_every", "1000")
 CASES = {
     "healthy, one short sequence a step": ("--precision", "fp16", "--batch", "1", "--length", "128"),
     "fp16 overflow": ("--precision", "fp16", "--trouble", "overflow"),
@@ -38,21 +41,35 @@ def train(flags: tuple[str, ...], *, is_watched: bool) -> dict[str, Any]:
 
 
 def cost(rounds: int, more: list[str]) -> None:
-    print("| alone, ms per step | watched | cost |\n|---|---|---|")
-    costs = []
-    for number in range(rounds):
-        order = (False, True) if number % 2 else (True, False)
-        ms = {is_watched: train((*TIMED, *more), is_watched=is_watched)["ms"] for is_watched in order}
-        costs.append(ms[True] / ms[False] - 1)
-        print(f"| {ms[False]:.2f} | {ms[True]:.2f} | {costs[-1]:+.2%} |", flush=True)
-    print(f"\nMedian cost: {statistics.median(costs):+.2%}\n")
+    """Four trainings take turns, so that a drift of the machine reaches all. Two alike show what chance does."""
+    watched = (False, True, True, False)
+    with tempfile.TemporaryDirectory() as work, ThreadPoolExecutor(len(watched)) as pool, ExitStack() as stack:
+        fifos = [f"{work}/{seat}" for seat in range(len(watched))]
+        for fifo in reversed(fifos):
+            os.mkfifo(fifo)
+            first = stack.enter_context(open(fifo, "r+b", buffering=0))
+        first.write(b".")
+        flags = (*TIMED, "--steps", str(10 * (rounds + WARM_UP_TURNS + 1)), *more)
+        runs = [
+            pool.submit(train, (*flags, "--turns", own, following), is_watched=is_watched)
+            for own, following, is_watched in zip(fifos, [*fifos[1:], fifos[0]], watched, strict=True)
+        ]
+        # The last turn shares the device with the endings of the others.
+        turns = [run.result()["ms"][WARM_UP_TURNS:-1] for run in runs]
+    print("| | mean ms per step | median | range |\n|---|---|---|---|")
+    for is_watched, ms in zip(watched, turns, strict=True):
+        figures = f"{statistics.fmean(ms):.2f} | {statistics.median(ms):.2f} | {min(ms):.2f}-{max(ms):.2f}"
+        print(f"| {'watched' if is_watched else 'alone'} | {figures} |")
+    totals = [sum(sum(ms) for ms, w in zip(turns, watched, strict=True) if w == kind) for kind in (False, True)]
+    print(f"\nCost: {totals[1] / totals[0] - 1:+.2%}\n", flush=True)
 
 
-def rescues(more: list[str]) -> None:
+def rescues(case: str, more: list[str]) -> None:
     with ThreadPoolExecutor(2 * len(CASES)) as pool:
         runs = {
             name: [pool.submit(train, (*flags, *more), is_watched=w) for w in (False, True)]
             for name, flags in CASES.items()
+            if case in name
         }
         for name, futures in runs.items():
             print(name)
@@ -66,13 +83,14 @@ def rescues(more: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=12, help="timed turns of ten steps")
     parser.add_argument("--part", choices=("cost", "rescues"), help="default: both")
+    parser.add_argument("--case", default="", help="only the rescues whose name has this in it")
     args, more = parser.parse_known_args()
     if args.part != "rescues":
         cost(args.rounds, more)
     if args.part != "cost":
-        rescues(more)
+        rescues(args.case, more)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import math
+import os
 import statistics
 import sysconfig
 import time
@@ -14,6 +15,7 @@ import torch
 import transformers
 
 TROUBLE_STEP = 250
+STEPS_PER_LOG = 10
 
 
 def arguments() -> argparse.Namespace:
@@ -21,6 +23,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--output_dir", required=True)
     parser.add_argument("--precision", choices=("fp16", "bf16"), default="bf16")
     parser.add_argument("--trouble", choices=("overflow", "restart"))
+    parser.add_argument("--turns", nargs=2, metavar="FIFO", help="train ten steps for each byte, and pass it on")
     for name, default in {"steps": 600, "batch": 16, "length": 256, "layers": 8, "saves_every": 100}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     return parser.parse_args()
@@ -42,6 +45,26 @@ def make_activations_creep(mlp: torch.nn.Module, trainer: transformers.Trainer) 
     mlp.down_proj.register_forward_hook(lambda _, __, output: output / gain())
 
 
+class Turns(transformers.TrainerCallback):
+    """Shares the device with other trainings, and times the turns. Logging has waited for the device."""
+
+    def __init__(self, own: str, following: str) -> None:
+        self._own, self._following = os.open(own, os.O_RDWR), os.open(following, os.O_RDWR)
+        self._began = 0.0
+        self.ms_per_step: list[float] = []
+
+    def on_train_begin(self, *_: object, **__: object) -> None:
+        os.read(self._own, 1)
+        self._began = time.perf_counter()
+
+    def on_log(self, _: object, state: transformers.TrainerState, *__: object, logs: dict, **___: object) -> None:
+        if "loss" in logs:
+            self.ms_per_step.append(1000 * (time.perf_counter() - self._began) / STEPS_PER_LOG)
+            os.write(self._following, b".")
+            if state.global_step < state.max_steps:
+                self.on_train_begin()
+
+
 def main() -> None:
     options = arguments()
     transformers.set_seed(0)
@@ -58,7 +81,7 @@ def main() -> None:
         max_grad_norm=0 if options.trouble == "restart" else 1,
         save_steps=options.saves_every,
         save_total_limit=2,
-        logging_steps=10,
+        logging_steps=STEPS_PER_LOG,
         report_to=[],
         disable_tqdm=True,
         use_cpu=not torch.cuda.is_available(),
@@ -66,27 +89,21 @@ def main() -> None:
     )
     optimizer = torch.optim.AdamW(model.to(args.device).parameters(), 1e-3)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: rate_factor(step, options))
-    marks = []
-
-    class Clock(transformers.TrainerCallback):
-        def on_log(self, *_, **__):  # Logging has waited for the device.
-            marks.append(time.perf_counter())
-
+    turns = Turns(*options.turns) if options.turns else None
     data = [{"input_ids": row, "labels": row} for row in rows]
     trainer = transformers.Trainer(
-        model, args, train_dataset=data, optimizers=(optimizer, schedule), callbacks=[Clock()]
+        model, args, train_dataset=data, optimizers=(optimizer, schedule), callbacks=[turns] if turns else []
     )
     if options.trouble == "overflow":
         make_activations_creep(model.model.layers[-1].mlp, trainer)
     trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    timed = marks[len(marks) // 5 : -1]
     with torch.no_grad():
         model.eval()
         final = statistics.fmean(
             model(batch, labels=batch).loss.item() for batch in rows[:256].to(args.device).split(16)
         )
-    summary = {"ms": 100 * (timed[-1] - timed[0]) / (len(timed) - 1), "loss": final, "losses": losses}
+    summary = {"ms": turns.ms_per_step if turns else [], "loss": final, "losses": losses}
     Path("summary.json").write_text(json.dumps(summary))
 
 

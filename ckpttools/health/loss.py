@@ -91,7 +91,10 @@ def _rise(values: list[float], bar: Bar, first: int) -> Divergence | None:
     level, start = median(values[-window:]), median(values[:_BLOW_UP_ENTRIES])
     # The median of a longer window wanders less.
     by_chance = _noise(values[-max(2 * window, 20) :]) ** (_NOISE_FACTOR * (_FEWEST_IN_WINDOW / window) ** 0.25)
-    limit = max(best * bar.factor, best * by_chance, best + bar.share_of_fall * (start - best))
+    # A loss that has been far up, and above where the training began, has lost what it learnt and not just its data.
+    was_wiped_out = max(values[best_end:]) > max(*values[:_BLOW_UP_ENTRIES], best * _BLOW_UP_FACTOR)
+    factor = FOR_A_SAVE.factor if was_wiped_out else bar.factor
+    limit = max(best * factor, best * by_chance, best + bar.share_of_fall * (start - best))
     if level <= limit:
         return None
     crossing = best_end + _start_of_stay_above(values[best_end:], min(limit, (best + level) / 2))

@@ -51,6 +51,24 @@ def test_deaths_are_dated_from_their_first_sign():
     assert 270 < rise.onset <= 300
 
 
+@pytest.mark.parametrize(
+    ("peak", "settles_at", "is_stopped"),
+    [(7.4, 3.0, True), (7.4, 1.7, False), (4.0, 3.0, False)],
+    ids=["wiped out", "wiped out and recovered", "harder data"],
+)
+def test_less_than_a_doubling_stops_only_a_training_that_lost_all_it_had_learnt(peak, settles_at, is_stopped):
+    def loss(step):
+        if step < 250:
+            return 1.6 + 3.9 * math.exp(-step / 25)
+        return settles_at + (peak - settles_at) * math.exp((250 - step) / 15)
+
+    watch = Watch()
+    death = next(filter(None, (watch.see(step, loss(step), None) for step in range(1, 600))), None)
+
+    assert bool(death) == is_stopped
+    assert not death or 235 <= death.onset <= 250
+
+
 def test_rise_right_after_a_rollback_is_measured_against_the_run_before():
     watch = Watch()
     for step in range(1, 400):
