@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from statistics import median
 
@@ -26,7 +26,7 @@ class Bar:
 
 FOR_A_SAVE = Bar(1.5, 0.1)
 FOR_A_STOP = Bar(2.0, 1 / 3)
-"""Higher, since a false alarm stops a healthy training."""
+"""Higher, since a false alarm stops a healthy training. After a wipe-out, the factor is that for a save."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class Divergence:
     best: float
     best_index: int
     onset: int
+    was_wiped_out: bool = False
+    """The loss went far up, to above where the training began. A change of data seldom does that."""
 
 
 def window_for(entries: int) -> int:
@@ -55,7 +57,7 @@ def find_divergence(losses: Sequence[float], bar: Bar = FOR_A_SAVE, since: int =
         return None
     first = sum(index < since for index in indices)
     found = _rise(values, bar, first) or (None if first else _blow_up(values))
-    return found and Divergence(found.level, found.best, indices[found.best_index], indices[found.onset])
+    return found and replace(found, best_index=indices[found.best_index], onset=indices[found.onset])
 
 
 def find_nan_onset(losses: Sequence[float]) -> int | None:
@@ -91,14 +93,14 @@ def _rise(values: list[float], bar: Bar, first: int) -> Divergence | None:
     level, start = median(values[-window:]), median(values[:_BLOW_UP_ENTRIES])
     # The median of a longer window wanders less.
     by_chance = _noise(values[-max(2 * window, 20) :]) ** (_NOISE_FACTOR * (_FEWEST_IN_WINDOW / window) ** 0.25)
-    # A loss that has been far up, and above where the training began, has lost what it learnt and not just its data.
     was_wiped_out = max(values[best_end:]) > max(*values[:_BLOW_UP_ENTRIES], best * _BLOW_UP_FACTOR)
     factor = FOR_A_SAVE.factor if was_wiped_out else bar.factor
     limit = max(best * factor, best * by_chance, best + bar.share_of_fall * (start - best))
     if level <= limit:
         return None
     crossing = best_end + _start_of_stay_above(values[best_end:], min(limit, (best + level) / 2))
-    return Divergence(level, best, best_end - 1, _foot_of_climb(values, min(crossing, len(values) - 1), best_end))
+    onset = _foot_of_climb(values, min(crossing, len(values) - 1), best_end)
+    return Divergence(level, best, best_end - 1, onset, was_wiped_out)
 
 
 def _levels(values: list[float], first: int) -> Iterator[tuple[float, int]]:

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import median
 
-from ckpttools.health.loss import FOR_A_STOP, find_divergence, stands_out, window_for
+from ckpttools.health.loss import FOR_A_STOP, Divergence, find_divergence, stands_out, window_for
 from ckpttools.health.watched import Point
 
 _NAN_WINDOW, _NAN_LIMIT = 20, 10
@@ -20,7 +20,7 @@ _NAN_AT_THE_END = 3
 _QUIET_STEPS, _COLLAPSE_FACTOR, _HIGHEST_REFERENCE = 10, 256, 65536.0
 _STEPS_PER_POINT, _RECENT_POINTS, _OLDER_POINTS = 5, 500, 500
 _FEWEST_POINTS_TO_STOP, _POINTS_TO_ACCEPT = 8, 200
-_RECOVERING_SHARE = 0.98
+_RECOVERING_SHARE, _GAP_CLOSED_AFTER_A_WIPE_OUT = 0.98, 0.2
 _NEW_LEVELS_KEPT = 100
 
 
@@ -180,7 +180,7 @@ class Watch:
         self._rise_since = max(1, steps[rise.onset] - _STEPS_PER_POINT) if rise else None
         if rise and not divergence and not self.death and len(losses) - rise.onset >= _POINTS_TO_ACCEPT:
             self.new_levels = [*self.new_levels, steps[rise.onset]][-_NEW_LEVELS_KEPT:]
-        is_hopeless = divergence and not _is_recovering(losses[divergence.onset :])
+        is_hopeless = divergence and not _is_recovering(losses[divergence.onset :], divergence)
         self._hopeless_points = self._hopeless_points + 1 if is_hopeless else 0
         if not divergence or self._hopeless_points < max(_FEWEST_POINTS_TO_STOP, window_for(len(losses))):
             return None
@@ -203,10 +203,15 @@ def _mean(losses: list[float]) -> float:
     return sum(loss / len(finite) for loss in finite) if 2 * len(finite) > len(losses) else math.nan
 
 
-def _is_recovering(raised: list[float]) -> bool:
+def _is_recovering(raised: list[float], divergence: Divergence) -> bool:
     """Return True if the last third of a rise lies below the third before it."""
-    third = len(raised) // 3
-    return third > 0 and median(raised[-third:]) < _RECOVERING_SHARE * median(raised[-2 * third : -third])
+    if not (third := len(raised) // 3):
+        return False
+    before, now = median(raised[-2 * third : -third]), median(raised[-third:])
+    # A model that was wiped out learns anew, so its loss falls too, but far too slowly to come back.
+    if divergence.was_wiped_out and before - now < _GAP_CLOSED_AFTER_A_WIPE_OUT * (before - divergence.best):
+        return False
+    return now < _RECOVERING_SHARE * before
 
 
 def _thinned(points: list[Point], count: int) -> list[Point]:

@@ -52,15 +52,15 @@ def test_deaths_are_dated_from_their_first_sign():
 
 
 @pytest.mark.parametrize(
-    ("peak", "settles_at", "is_stopped"),
-    [(7.4, 3.0, True), (7.4, 1.7, False), (4.0, 3.0, False)],
-    ids=["wiped out", "wiped out and recovered", "harder data"],
+    ("peak", "steps_to_recover", "is_stopped"),
+    [(14.7, 700, True), (14.7, 100, False), (4.0, 700, False)],
+    ids=["wiped out", "wiped out and soon back", "harder data"],
 )
-def test_less_than_a_doubling_stops_only_a_training_that_lost_all_it_had_learnt(peak, settles_at, is_stopped):
+def test_a_slow_recovery_stops_only_a_training_that_lost_all_it_had_learnt(peak, steps_to_recover, is_stopped):
     def loss(step):
         if step < 250:
             return 1.6 + 3.9 * math.exp(-step / 25)
-        return settles_at + (peak - settles_at) * math.exp((250 - step) / 15)
+        return 1.6 + 1.6 * math.exp((250 - step) / steps_to_recover) + (peak - 3.2) * math.exp((250 - step) / 10)
 
     watch = Watch()
     death = next(filter(None, (watch.see(step, loss(step), None) for step in range(1, 600))), None)
