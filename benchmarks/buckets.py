@@ -36,6 +36,12 @@ def delaying(endpoint: str, seconds: float) -> Iterator[tuple[str, Callable[[], 
         yield proxy.stdout.readline().strip(), requests
 
 
+def machine_seconds() -> float:
+    """Return the processor time of all processes so far, the server and the proxy among them."""
+    user, nice, system, _, _, interrupts, soft, *_ = map(int, Path("/proc/stat").read_text().split()[1:9])
+    return (user + nice + system + interrupts + soft) / os.sysconf("SC_CLK_TCK")
+
+
 def contenders(work: Path, bucket: S3Bucket) -> list[Contender]:
     source, peer = f"{bucket.url}/run", work / "peer"
     script = deepspeed_script(work, peer / "in", peer / "out").command
@@ -52,8 +58,10 @@ def contenders(work: Path, bucket: S3Bucket) -> list[Contender]:
 
 def measure(work: Path, bucket: S3Bucket, requests: Callable[[], Requests], rounds: int) -> None:
     traffic: dict[str, Requests] = {}
+    busy: dict[str, float] = {}
 
     def after(contender: Contender) -> None:
+        busy[contender.name] += machine_seconds()
         traffic[contender.name] = requests()
 
     def before(contender: Contender) -> None:
@@ -61,17 +69,18 @@ def measure(work: Path, bucket: S3Bucket, requests: Callable[[], Requests], roun
         for key in bucket.names():
             if key.startswith(prefixes.get(contender.name, "/")):
                 bucket.delete(key)
+        busy[contender.name] = -machine_seconds()
 
     results = harness.compare(contenders(work, bucket), rounds, warm=False, before=before, after=after)
     harness.print_table("From bucket to bucket", results, "ckpt")
     run = [key for key in bucket.names() if key.startswith("run/")]
     masters = sum(file.stat().st_size for file in harness.files_under(work / "peer/out") if file.suffix != ".json")
-    print(f"\n| | requests | for each of {len(run)} files | fetched MB | fetched / master weights |\n{'|---' * 5}|")
+    columns = f"requests | for each of {len(run)} files | fetched MB | fetched / master weights | machine's processor s"
+    print(f"\nIn the last round:\n\n| | {columns} |\n{'|---' * 6}|")
     for name, seen in traffic.items():
         fetched = sum(request["downloaded"] for request in seen)
-        print(
-            f"| {name} | {len(seen):,} | {len(seen) / len(run):.1f} | {fetched / 1e6:,.0f} | {fetched / masters:.3f} |"
-        )
+        counts = f"{len(seen):,} | {len(seen) / len(run):.1f} | {fetched / 1e6:,.0f} | {fetched / masters:.3f}"
+        print(f"| {name} | {counts} | {busy[name]:.1f} |")
     harness.remove(work / "peer/in")
     for key in (key for key in bucket.names() if key.startswith("ours/")):
         (work / key).parent.mkdir(exist_ok=True)
