@@ -43,7 +43,7 @@ class _CommandAfterDashes(click.Command):
 )
 @click.option("--step", type=int, metavar="N", help="The step to resume from. Default: the last good one.")
 @click.option(
-    "--trained-on", type=int, metavar="RANKS", help="For an Accelerate loop that saves on its main process alone."
+    "--trained-on", type=int, metavar="RANKS", help="How many ranks the run had, where its saves do not tell."
 )
 @click.option("-o", "--output", metavar="DIR", help="The new run folder. Default: RUN-resume-1, beside RUN.")
 @supervising

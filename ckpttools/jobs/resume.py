@@ -60,7 +60,7 @@ def resume(
         split_batch: Split the micro-batch in this many parts, and keep the global batch.
         gradient_checkpointing: Recompute activations to save memory.
         step: The step to resume from, in place of the last good one.
-        trained_on: The number of ranks, for an Accelerate loop that saves on its main process alone.
+        trained_on: The number of ranks that the run had, where its saves do not tell.
         output: The new run folder. By default `RUN-resume-1` beside the old one.
         dry_run: Plan the launch, and start nothing.
         confirm: Asked before a command that somebody else recorded is run.
