@@ -205,6 +205,16 @@ def test_a_zip_gives_the_right_values_or_an_error(new_file, mutations):
         assert kept == set(TENSORS) or not is_sound
 
 
+def test_a_tensor_is_not_vouched_for_when_a_cut_took_only_its_checksum(new_file):
+    last = zip_regions(ZIP)[0][-1]
+    for size in range(last + 1, last + 13):
+        path = new_file(flipped(ZIP, last, 0)[:size])
+
+        result = ckpttools.repair(path, path.parent / "mended.pt")
+
+        assert [tensor.detail for tensor in result.tensors] == ["", "", "its checksum was cut off"]
+
+
 def test_a_flipped_bit_in_a_zip_is_caught_in_tensors_and_harmless_in_padding(new_file):
     data, unused = zip_regions(ZIP)
     assert len(data) == sum(tensor.nbytes for tensor in TENSORS.values())

@@ -13,7 +13,7 @@ from ckpttools.formats.flatten import tensors_within
 from ckpttools.formats.limits import MAX_NESTING
 from ckpttools.formats.plan import FilePlan, plan_copy
 from ckpttools.formats.safetensors import plan_safetensors
-from ckpttools.formats.survey import Survey, extent_of
+from ckpttools.formats.survey import Survey
 from ckpttools.formats.torch_write import plan_torch_file
 from ckpttools.formats.tree import Inert, SavedTensor, Size
 from ckpttools.formats.wrappers import unreadable_kind
@@ -57,8 +57,7 @@ def outcomes(survey: Survey, refills: TensorMap, source: str = "") -> list[Tenso
         elif why := survey.why_lost(tensor):
             found.append(TensorOutcome(survey.file.path, name, "lost", why))
         else:
-            is_checked = survey.format != "torch-zip" or survey.is_whole(extent_of(tensor)[0])
-            detail = "" if is_checked else "its checksum was cut off"
+            detail = "its checksum was cut off" if tensor.numel and survey.has_lost_checksum(tensor) else ""
             detail = "suspect: a long run of zeros" if tensor in survey.holes or name in survey.blank else detail
             found.append(TensorOutcome(survey.file.path, name, "exact", detail, tensor.nbytes))
     return found

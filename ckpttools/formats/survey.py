@@ -70,6 +70,10 @@ class Survey:
     def is_whole(self, record: Record) -> bool:
         return not record.nbytes or record.crc is not None or record.offset + record.nbytes <= self.file.size
 
+    def has_lost_checksum(self, tensor: LazyTensor) -> bool:
+        """A zip's record is followed by its CRC, so a cut can take that and leave all the data."""
+        return self.lost_directory and extent_of(tensor)[0].crc is None
+
     def why_lost(self, tensor: LazyTensor) -> str | None:
         record, _, end = extent_of(tensor)
         if not tensor.numel:

@@ -15,6 +15,7 @@ from ckpttools.log import Entry
 from ckpttools.runs.find import Save, run_around
 from ckpttools.runs.framework import History
 from ckpttools.storage.catalog import Folder
+from ckpttools.storage.retry import is_denied
 
 GO_BACK = "Go back to an earlier checkpoint."
 _LOOK = "If no change of data or of the rate explains it, go back to a checkpoint from before the rise."
@@ -181,8 +182,10 @@ def _watched_around(place: Folder, is_one_save: bool) -> tuple[Watched, Sequence
     owner = next((folder.parent for folder in run.path.parents if folder.name == own), run.path)
     try:
         return read_watched(place.catalog, owner), []
-    except CkptError as error:
-        if owner != place.path and isinstance(error, StorageError):  # What lies around may be closed to this user.
+    except StorageError as error:
+        if owner != place.path and is_denied(error):  # What lies around may be closed to this user.
             return Watched(), []
+        raise  # The record may be sound, and condemn a save.
+    except CkptError as error:
         message = f"{error.message} The checkpoints are judged without what the watch saw."
         return Watched(), [Entry("warning", "unchecked", message, "Delete it, or upgrade ckpttools.", error.path)]

@@ -13,6 +13,7 @@ _NOISE_FACTOR = 4.0
 # A policy's loss starts near zero, and rises with its KL term.
 _NEARLY_ZERO = 0.01
 _BLOW_UP_FACTOR, _BLOW_UP_ENTRIES, _UNLEARNT_SHARE = 3.0, 3, 0.75
+_WIPE_OUT_FACTOR = 2.0
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Divergence:
     best_index: int
     onset: int
     was_wiped_out: bool = False
-    """The loss went far up, to above where the training began. A change of data seldom does that."""
+    """The loss went far above where the training began. A new task takes it only back to about there."""
 
 
 def window_for(entries: int) -> int:
@@ -93,7 +94,9 @@ def _rise(values: list[float], bar: Bar, first: int) -> Divergence | None:
     level, start = median(values[-window:]), median(values[:_BLOW_UP_ENTRIES])
     # The median of a longer window wanders less.
     by_chance = _noise(values[-max(2 * window, 20) :]) ** (_NOISE_FACTOR * (_FEWEST_IN_WINDOW / window) ** 0.25)
-    was_wiped_out = max(values[best_end:]) > max(*values[:_BLOW_UP_ENTRIES], best * _BLOW_UP_FACTOR)
+    was_wiped_out = max(values[best_end:]) > max(
+        _WIPE_OUT_FACTOR * max(values[:_BLOW_UP_ENTRIES]), best * _BLOW_UP_FACTOR
+    )
     factor = FOR_A_SAVE.factor if was_wiped_out else bar.factor
     limit = max(best * factor, best * by_chance, best + bar.share_of_fall * (start - best))
     if level <= limit:

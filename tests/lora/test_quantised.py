@@ -34,7 +34,8 @@ def test_any_run_of_4_bit_weights_has_bitsandbytes_values(kind, nested, storage)
     saved = {"w.weight": codes} | {f"w.weight.{key}": t for key, t in state.as_dict(packed=True).items()}
     model = Model({key: lazy(tensor) for key, tensor in saved.items()}, Origin("model", Path("base"), ()))
     tensors = dequantised(model).model.tensors
-    want = bnb.dequantize_4bit(codes, state).reshape(-1)
+    # FP4 has a second zero, whose sign differs between bitsandbytes' kernels. Its saved table has +0.
+    want = bnb.dequantize_4bit(codes, state).reshape(-1) + 0.0
     assert list(tensors) == ["w.weight"]
     assert peek(tensors["w.weight"], 0, len(want)).tobytes() == bits(want)[2]
 

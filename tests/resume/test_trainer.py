@@ -69,13 +69,14 @@ def test_fp32_lasts_exactly_the_steps_asked_for(old, tmp_path):
 
 @needs_fp16
 def test_auto_escalates_while_rotation_keeps_one_checkpoint(tmp_path):
-    status, result = launch(
-        "run", "--auto", "--json", "--", *python("trainer", "--keep", 1, "--output_dir", "out"), cwd=tmp_path
-    )
+    # At this growth half the rate overflows too, whichever save the watch had time to vouch for.
+    script = python("trainer", "--keep", 1, "--growth", 24, "--output_dir", "out")
+
+    status, result = launch("run", "--auto", "--json", "--", *script, cwd=tmp_path)
 
     tried = [(attempt["changes"]["lr_scale"], attempt["changes"]["precision"]) for attempt in result["attempts"]]
     assert (status, tried) == (0, [(1, None), (0.5, None), (0.5, "fp32")])
-    assert result["attempts"][1]["step"] in (10, 20, 30), "the watch needs some steps to know that a save is good"
+    assert result["attempts"][1]["step"] in (10, 20), "the watch needs some steps to know that a save is good"
     assert result["output"] == str(tmp_path / "out-resume-1")
     assert_rescued(steps(tmp_path / "out-resume-1"))
 
