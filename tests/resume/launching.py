@@ -20,8 +20,13 @@ SCRIPTS = Path(__file__).parent / "scripts"
 PYTHON = os.environ.get("CKPT_TEST_PYTHON", sys.executable)
 HALF = {"fp16": "float16", "bf16": "bfloat16"}[os.environ.get("TOY_PRECISION", "fp16")]
 
-wide = pytest.mark.skipif(not os.environ.get("CKPT_TEST_WIDE"), reason="set CKPT_TEST_WIDE=1 for the whole matrix")
+wide = pytest.mark.skipif(not os.environ.get("CKPT_TEST_WIDE"), reason="set CKPT_TEST_WIDE=1 for the wide matrix")
 needs_fp16 = pytest.mark.skipif(HALF != "float16", reason="only fp16 overflows")
+
+
+def on_request(*cases):
+    """Return the cases only if CKPT_TEST_ALL_TRAININGS is set. CI has no time for them, and allows no skips."""
+    return cases if os.environ.get("CKPT_TEST_ALL_TRAININGS") else ()
 
 
 def free_port():

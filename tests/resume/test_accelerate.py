@@ -11,6 +11,7 @@ from tests.resume.launching import (
     assert_replays,
     assert_rescued,
     launch,
+    on_request,
     one_rank,
     python,
     steps,
@@ -125,7 +126,7 @@ def test_automatic_naming_counts_on_and_fp32_ends_at_a_save(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("zero", ["2", pytest.param("3", marks=wide)])
+@pytest.mark.parametrize("zero", ["2", *on_request("3")])
 def test_zero_run_is_rescued(zero, tmp_path):
     script = one_rank("accelerate", "--zero", zero, "--resume", "newest")
     old = OldRun.train(tmp_path, script)

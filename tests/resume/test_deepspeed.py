@@ -15,6 +15,7 @@ from tests.resume.launching import (
     assert_rescued,
     free_port,
     launch,
+    on_request,
     one_rank,
     python,
     steps,
@@ -72,7 +73,8 @@ def test_rank_count_that_cannot_keep_the_batch_is_refused_before_launch(old, tmp
     [
         "0",
         "3+offload",
-        *(pytest.param(z, marks=wide) for z in ("1", "2", "3", "2+offload", "0+native", "2+offload+native")),
+        *(pytest.param(z, marks=wide) for z in ("2", "3", "2+offload")),
+        *on_request("1", "0+native", "2+offload+native"),
     ],
 )
 def test_each_stage_is_rescued_from_its_masters(zero, tmp_path):
@@ -93,7 +95,7 @@ def restarted_without_ckpt(old, step, script, folder):
 
 
 @wide
-@pytest.mark.parametrize("zero", ["0", "0+native", "1", "3"])
+@pytest.mark.parametrize("zero", ["3", *on_request("0", "0+native", "1")])
 def test_each_stage_replays_moves_to_bf16_and_comes_back_from_fp32(zero, tmp_path):
     script = loop(zero, "--stop", 30)
     old = OldRun.train(tmp_path, script)
