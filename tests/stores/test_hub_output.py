@@ -138,12 +138,12 @@ def test_files_that_the_hub_would_drop_or_reject_stop_the_job_early(hub, sample)
     assert not uploads(hub)
 
 
-def test_damage_found_late_leaves_no_files(hub, sample):
-    shard = min(sample("trainer-zero3").glob("*/*optim_states.pt"))
-    masters = torch.load(shard, weights_only=False)["optimizer_state_dict"]["fp32_flat_groups"][0]
-    flip_bit(shard, offset_of(shard, masters))
+def test_damage_found_late_leaves_no_files(hub, tmp_path):
+    tensors = {name: torch.full((1000,), float(ord(name))) for name in "abc"}
+    torch.save(tensors, source := tmp_path / "model.pt")
+    flip_bit(source, offset_of(source, tensors["c"]))
 
-    failure(ckpttools.zero_to_fp32, shard.parents[1], "hf://me/new", max_shard_size="6kB")
+    assert failure(ckpttools.convert, source, "hf://me/new", max_shard_size="6kB").code == "crc_mismatch"
     assert uploads(hub)
     assert hub.files("me/new") == {}
     ckpttools.reshard(ZERO, "hf://me/new", world_size=3)
