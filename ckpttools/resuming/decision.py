@@ -48,7 +48,8 @@ def decide(journal: Journal, how: Supervision, log: Log, *, is_rerun: bool) -> P
             journal.record = replace(journal.record, changes=escalate.after_numerical_death(changes, changes.precision))
     choice = _choose(journal, how, log)
     saves = list(steps_of_saves(journal.record.run)) if choice is None and journal.record.run else []
-    saves = sorted(set(saves) - inherited.among(saves, journal.inherited), key=saves.index)
+    others = inherited.among(saves, journal.inherited)
+    saves = [save for save in saves if save not in others]
     step = choice.checkpoint.step if choice else None
     if choice is None and (reason := policy.why_not_afresh(journal, saves)):
         return GiveUp(reason + _why_not_good(journal, saves, log))

@@ -24,23 +24,19 @@ def is_within(path: str, folder: str) -> bool:
 
 def is_one_save(folder: str) -> bool:
     """Whether DeepSpeed's `save_dir` is a checkpoint. A run can have such a name too, as in `--output sft-epoch3`."""
-    return bool(_NAMES_ONE_SAVE.search(folder)) and not _is_an_argument(folder)
+    return bool(_NAMES_ONE_SAVE.search(folder)) and not _flags_that_name(folder)
 
 
 def run_around(checkpoint: str) -> str:
     """The run that holds a checkpoint. A script that is given `out` may save under `out/checkpoints`."""
     folder = os.path.dirname(os.path.realpath(checkpoint))
     outer, name = os.path.split(folder)
-    is_below_run = name == "checkpoints" and _is_an_argument(outer) and not _is_an_argument(folder)
+    is_below_run = name == "checkpoints" and _flags_that_name(outer) and not _flags_that_name(folder)
     return outer if is_below_run and not is_within(os.getcwd(), outer) else folder
 
 
 def is_named_as_output(folder: str) -> bool:
     return any(_NAMES_THE_OUTPUT.search(flag) for flag in _flags_that_name(folder))
-
-
-def _is_an_argument(folder: str) -> bool:
-    return bool(_flags_that_name(folder))
 
 
 def _flags_that_name(folder: str) -> list[str]:
