@@ -24,15 +24,17 @@ TIMED = ("--batch", "32", "--length", "1024", "--saves_every", "1000")
 CASES = {
     "healthy, one short sequence a step": ("--precision", "fp16", "--batch", "1", "--length", "128"),
     "fp16 overflow": ("--precision", "fp16", "--trouble", "overflow"),
-    "bf16 divergence": ("--trouble", "restart"),
+    "bf16, healthy": (),
+    "bf16 divergence, 20 times the rate": ("--trouble", "restart", "--peak", "20"),
+    "bf16 divergence, 40 times the rate": ("--trouble", "restart", "--peak", "40"),
 }
 
 
-def train(flags: tuple[str, ...], *, is_watched: bool) -> dict[str, Any]:
+def train(flags: tuple[str, ...], *, is_watched: bool, budget: tuple[str, ...] = ()) -> dict[str, Any]:
     """Return the training's summary, with ckpt's attempts if it was watched."""
     script = [sys.executable, Path(__file__).with_name("gpu_training.py"), "--output_dir", "out", *flags]
     with tempfile.TemporaryDirectory() as work:
-        command = [*CKPT, "run", "--auto", "--json", "--", *script] if is_watched else script
+        command = [*CKPT, "run", "--auto", "--json", *budget, "--", *script] if is_watched else script
         done = subprocess.run(command, cwd=work, capture_output=True, text=True)
         if done.returncode:
             print(f"{flags} failed:\n{done.stderr[-1500:]}", flush=True)
@@ -64,10 +66,10 @@ def cost(rounds: int, more: list[str]) -> None:
     print(f"\nCost: {totals[1] / totals[0] - 1:+.2%}\n", flush=True)
 
 
-def rescues(case: str, more: list[str]) -> None:
+def rescues(case: str, budget: tuple[str, ...], more: list[str]) -> None:
     with ThreadPoolExecutor(2 * len(CASES)) as pool:
         runs = {
-            name: [pool.submit(train, (*flags, *more), is_watched=w) for w in (False, True)]
+            name: [pool.submit(train, (*flags, *more), is_watched=w, budget=budget) for w in (False, True)]
             for name, flags in CASES.items()
             if case in name
         }
@@ -86,11 +88,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=12, help="timed turns of ten steps")
     parser.add_argument("--part", choices=("cost", "rescues"), help="default: both")
     parser.add_argument("--case", default="", help="only the rescues whose name has this in it")
+    parser.add_argument("--max-attempts", help="for the rescues; default: ckpt's own")
     args, more = parser.parse_known_args()
     if args.part != "rescues":
         cost(args.rounds, more)
     if args.part != "cost":
-        rescues(args.case, more)
+        rescues(args.case, ("--max-attempts", args.max_attempts) if args.max_attempts else (), more)
 
 
 if __name__ == "__main__":

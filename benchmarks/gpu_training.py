@@ -16,6 +16,7 @@ import transformers
 
 TROUBLE_STEP = 250
 STEPS_PER_LOG = 10
+DEFAULTS = {"steps": 600, "batch": 16, "length": 256, "layers": 8, "saves_every": 100, "seed": 0, "peak": 40}
 
 
 def arguments() -> argparse.Namespace:
@@ -24,15 +25,15 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--precision", choices=("fp16", "bf16"), default="bf16")
     parser.add_argument("--trouble", choices=("overflow", "restart"))
     parser.add_argument("--turns", nargs=2, metavar="FIFO", help="train ten steps for each byte, and pass it on")
-    for name, default in {"steps": 600, "batch": 16, "length": 256, "layers": 8, "saves_every": 100}.items():
+    for name, default in DEFAULTS.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     return parser.parse_args()
 
 
 def rate_factor(step: int, options: argparse.Namespace) -> float:
-    """A warm-up and a cosine. `restart` adds a warm restart whose peak is far too high."""
+    """A warm-up and a cosine. `restart` adds a warm restart at `peak` times the rate."""
     factor = min(1, (step + 1) / 50) * (0.55 + 0.45 * math.cos(math.pi * step / options.steps))
-    return factor * (40 if options.trouble == "restart" and step >= TROUBLE_STEP else 1)
+    return factor * (options.peak if options.trouble == "restart" and step >= TROUBLE_STEP else 1)
 
 
 def make_activations_creep(mlp: torch.nn.Module, trainer: transformers.Trainer) -> None:
@@ -67,7 +68,7 @@ class Turns(transformers.TrainerCallback):
 
 def main() -> None:
     options = arguments()
-    transformers.set_seed(0)
+    transformers.set_seed(options.seed)
     text = b"".join(path.read_bytes() for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
     rows = torch.frombuffer(bytearray(text), dtype=torch.uint8).long().unfold(0, options.length, options.length)
     sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_attention_heads": 8}

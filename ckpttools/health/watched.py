@@ -65,6 +65,8 @@ class Watched:
     """In the order in which they were made."""
     fault: Fault | None = None
     """What the last launch died of."""
+    diverged_at: int | None = None
+    """The onset of the last divergence that any launch died of."""
 
     def recognise(self, catalog: Catalog, path: Path, *, is_folder: bool) -> SeenSave | None:
         """Return what is known of the save that is now at this path."""
@@ -143,7 +145,8 @@ def _parse(fields: dict[str, Any]) -> Watched:
         for save in fields["saves"]
     ]
     levels = list(map(_step, fields["new_levels"]))
-    return Watched(points, levels, _typed(fields["judges_level"], bool), saves, _fault(fields["fault"]))
+    diverged_at = None if fields.get("diverged_at") is None else _step(fields["diverged_at"])
+    return Watched(points, levels, _typed(fields["judges_level"], bool), saves, _fault(fields["fault"]), diverged_at)
 
 
 def _fault(fields: Any) -> Fault | None:

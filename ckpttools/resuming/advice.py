@@ -17,7 +17,9 @@ def advice_after(record: Record, outcome: str, *, controls_batch: bool) -> str:
         return "Lower the script's batch size, or turn on gradient checkpointing." if outcome == "out_of_memory" else ""
     again = ("ckpt", "resume", short(record.run))
     if outcome in escalate.NUMERICAL:
-        return f"Try {command(*again, '--fp32', '--lr-scale', f'{changes.lr_scale / 2:g}')}."
+        remedy = f"Try {command(*again, '--fp32', '--lr-scale', f'{changes.lr_scale / 2:g}')}."
+        unjudged = command("CKPT_WATCH_LOSS=0", *again, "--lr-scale", 1, "--script-precision")
+        return f"{remedy} If the loss rises by design, run {unjudged}." if outcome == "diverged" else remedy
     if outcome not in ("out_of_memory", "refused"):
         return f"To go on from the last good step, run {command(*again)}."
     if not controls_batch:

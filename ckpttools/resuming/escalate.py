@@ -7,6 +7,7 @@ from dataclasses import replace
 from ckpttools.health.report import TRAINING_FAULTS, RunReport, errors_in
 from ckpttools.resuming.changes import Changes
 from ckpttools.resuming.journal import Launched
+from ckpttools.resuming.watch import RELAPSE_STEPS
 
 NUMERICAL = ("loss_scale", "nan_loss", "diverged")
 
@@ -20,6 +21,20 @@ def after_numerical_death(changes: Changes, precision: str | None) -> Changes:
     if changes.lr_scale < 1 and precision != "fp32":
         return replace(changes, precision="fp32", precision_until_step=None)
     return replace(changes, lr_scale=changes.lr_scale / 2)
+
+
+def after_fp32_did_not_help(changes: Changes, launches: list[Launched]) -> Changes | None:
+    """Return half the rate in the earlier precision, if the last launch's divergence has come with fp32 and without."""
+    end = launches[-1].attempt.last_step or 0
+    alike = [
+        launched.attempt.changes
+        for launched in launches
+        if launched.death == "diverged" and abs((launched.attempt.last_step or 0) - end) <= RELAPSE_STEPS
+    ]
+    in_fp32 = [tried.precision == "fp32" for tried in alike]
+    if launches[-1].death != "diverged" or in_fp32[0] or not any(in_fp32):
+        return None
+    return replace(changes, lr_scale=changes.lr_scale / 2, precision=alike[0].precision)
 
 
 def after_running_out_of_memory(changes: Changes, last: Launched, *, can_split: bool) -> Changes | None:

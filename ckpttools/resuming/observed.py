@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ckpttools.errors import CkptError
+from ckpttools.fixes import command
 from ckpttools.resuming.watch import Death, Watch
 
 _NOTICE_SECONDS = 900  # An exit any later has another cause.
@@ -58,6 +59,7 @@ class Observed:
     _has_answered: bool = False
     _is_restart: bool = False
     _is_reinforcement: bool = False
+    _has_told_of_rise: bool = False
     _notice: tuple[int, float] | None = None
 
     @property
@@ -122,6 +124,14 @@ class Observed:
         if self._is_reinforcement:
             self.watch.ignore_loss_level()
 
+    def _tell_of_rise(self) -> None:
+        """Warn once of a rise that is too small for a stop, while rotation still spares the save before it."""
+        rise = self.watch.rise
+        if rise and rise.has_lasted and not self._has_told_of_rise and not self.death:
+            shown = f" {command('ckpt', 'doctor', self.run)} shows it." if self.run else ""
+            self.warn(f"From step {rise.onset} on, {rise.message}. The training goes on, as that may be meant.{shown}")
+        self._has_told_of_rise = rise is not None and (rise.has_lasted or self._has_told_of_rise)
+
     def _take_of_training(self, event: dict[str, Any]) -> None:
         match event["event"]:
             case "ready":
@@ -137,6 +147,7 @@ class Observed:
                     self.last_step = step
                     death = self.watch.see(step, loss, scale)  # Also after a death, which may be outlived.
                     self.death = self.death or death
+                    self._tell_of_rise()
             case "saving" if self._is_restart and self.save_steps and self.run != Path(event["run"]):
                 self.leave_alone("The command holds more than one training.")
             case "saving":

@@ -34,7 +34,8 @@ def answer(journal: Journal, *, controls_batch: bool) -> str | None:
             before, lr_scale=was.lr_scale, precision=was.precision, precision_until_step=was.precision_until_step
         )
     elif outcome in escalate.NUMERICAL:
-        changes = escalate.after_numerical_death(before, last.precision)
+        changes = escalate.after_fp32_did_not_help(before, journal.launches)
+        changes = changes or escalate.after_numerical_death(before, last.precision)
     elif outcome == "out_of_memory":
         can_split = controls_batch and all(attempt.outcome != "refused" for attempt in journal.attempts)
         changes = escalate.after_running_out_of_memory(before, last, can_split=can_split)

@@ -343,7 +343,10 @@ def _ending(seen: Observed, status: int) -> Ending:
     if failed:
         cause = f"crashed ({seen.error})" if seen.error else "failed"
         return Ending("crashed", f"{cause}, with exit status {status}", status)
-    return Ending("finished", "finished" if seen.last_step is None else f"finished at step {seen.last_step}", 0)
+    detail = "finished" if seen.last_step is None else f"finished at step {seen.last_step}"
+    if rise := seen.watch.rise:
+        detail += f" (but from step {rise.onset} on, {rise.message})"
+    return Ending("finished", detail, 0)
 
 
 def _oom_kills() -> int:

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import median
 
-from ckpttools.health.loss import FOR_A_STOP, Divergence, find_divergence, stands_out, window_for
+from ckpttools.health.loss import FOR_A_SAVE, FOR_A_STOP, Divergence, find_divergence, stands_out, window_for
 from ckpttools.health.watched import Point
 
 _NAN_WINDOW, _NAN_LIMIT = 20, 10
@@ -19,8 +19,10 @@ _NAN_AT_THE_END = 3
 # Stricter than doctor's rule for a checkpoint: a false alarm here stops a healthy run.
 _QUIET_STEPS, _COLLAPSE_FACTOR, _HIGHEST_REFERENCE = 10, 256, 65536.0
 _STEPS_PER_POINT, _RECENT_POINTS, _OLDER_POINTS = 5, 500, 500
-_FEWEST_POINTS_TO_STOP, _POINTS_TO_ACCEPT = 8, 200
-_RECOVERING_SHARE, _GAP_CLOSED_AFTER_A_WIPE_OUT = 0.98, 0.2
+_FEWEST_POINTS_TO_STOP, _POINTS_TO_TELL, _POINTS_TO_ACCEPT = 8, 40, 200
+RELAPSE_STEPS = _POINTS_TO_ACCEPT * _STEPS_PER_POINT
+"""A divergence this near to an earlier launch's is taken for the same one."""
+_RECOVERING_SHARE, _GAP_TO_CLOSE = 0.98, 0.2
 _NEW_LEVELS_KEPT = 100
 
 
@@ -35,6 +37,15 @@ class Death:
     """The first step with a non-finite loss or gradient, if all looked healthy until then."""
 
 
+@dataclass(frozen=True)
+class Rise:
+    """The loss stands well above its best, which may be by design."""
+
+    onset: int
+    message: str
+    has_lasted: bool
+
+
 class Watch:
     """Follows one launch, which begins after step `began_at` and inherits the `points` until then."""
 
@@ -45,6 +56,7 @@ class Watch:
         *,
         began_at: int = 0,
         judges_level: bool = True,
+        diverged_at: int | None = None,
     ) -> None:
         self.launch = secrets.token_hex(4)
         self.began_at = began_at
@@ -52,6 +64,9 @@ class Watch:
         self.points = [point for point in points if point.step <= began_at]
         self.new_levels = [step for step in new_levels if step <= began_at]
         """The steps from which a higher loss was taken as normal, as after a change of data."""
+        self.diverged_at = diverged_at
+        """The onset of the divergence that an earlier launch died of."""
+        self.rise: Rise | None = None
         self.death: Death | None = None
         """The first death seen, until the training recovers from it."""
         self._outlived = -1
@@ -63,18 +78,18 @@ class Watch:
         self._quiet_steps = 0
         self._first_drop: int | None = None
         self._sudden_nan: int | None = None
-        self._rise_since: int | None = None
         self._leap_since: int | None = None
         self._hopeless_points = 0
 
     def rolled_back(self, step: int) -> Watch:
         """A watch for the next attempt, which remembers how low the loss had come by `step`."""
-        return Watch(self.points, self.new_levels, began_at=step, judges_level=self.judges_level)
+        onset = self.death.onset if self.death and self.death.kind == "diverged" else self.diverged_at
+        return Watch(self.points, self.new_levels, began_at=step, judges_level=self.judges_level, diverged_at=onset)
 
     def ignore_loss_level(self) -> None:
         """Judge by NaN and loss scale alone from now on, as for reinforcement learning."""
         self.judges_level = False
-        self._rise_since = self._leap_since = None
+        self.rise = self._leap_since = None
 
     @property
     def is_in_doubt(self) -> bool:
@@ -116,10 +131,10 @@ class Watch:
         return [step for step, loss in self._recent if not math.isfinite(loss)]
 
     def _has_signs(self) -> bool:
-        return bool(self._first_drop or self._rise_since or self._leap_since or self._nan_steps())
+        return bool(self._first_drop or self.rise or self._leap_since or self._nan_steps())
 
     def _first_signs(self) -> list[int]:
-        signs = (self._first_drop, self._rise_since, self._leap_since, self.death.onset if self.death else None)
+        signs = (self._first_drop, self._leap_since, *(sign.onset for sign in (self.rise, self.death) if sign))
         return [*(step for step in signs if step is not None), *self._nan_steps()[:1]]
 
     def _is_scale_stuck(self) -> bool:
@@ -143,7 +158,7 @@ class Watch:
     def _see_loss(self, step: int, loss: float) -> Death | None:
         if not math.isfinite(loss) and (not self._recent or math.isfinite(self._recent[-1][1])):
             last = _mean([value for _, value in self._recent][-_STEPS_PER_POINT:])
-            was_rising = self._rise_since or (self.judges_level and stands_out(last, self._finite_losses()[:-1]))
+            was_rising = self.rise or (self.judges_level and stands_out(last, self._finite_losses()[:-1]))
             self._sudden_nan = None if was_rising or (self._first_drop or step) < step else step
         self._recent.append((step, loss))
         return None if math.isfinite(loss) else self._lasting_nan(_NAN_LIMIT)
@@ -174,19 +189,23 @@ class Watch:
         losses, since = self._finite_losses(), bisect_left(steps, max(self.new_levels, default=0))
         self._follow_leap(steps, losses)
         rise = find_divergence(losses, since=since)
+        if rise is None:
+            self.rise, self._hopeless_points = None, 0
+            return None
+        lasted = len(losses) - rise.onset
+        self.rise = Rise(*_dated(rise, steps), has_lasted=lasted >= _POINTS_TO_TELL)
+        # A run that has diverged here before is known not to be healthy, and a remedy often only softens the blow.
+        is_relapse = self.diverged_at is not None and abs(self.rise.onset - self.diverged_at) <= RELAPSE_STEPS
         # A climb that takes longer may be a curriculum.
-        divergence = rise and find_divergence(losses, FOR_A_STOP, max(since, len(losses) - _POINTS_TO_ACCEPT))
-        # A point's first loss comes from the weights of the step before it.
-        self._rise_since = max(1, steps[rise.onset] - _STEPS_PER_POINT) if rise else None
-        if rise and not divergence and not self.death and len(losses) - rise.onset >= _POINTS_TO_ACCEPT:
+        first = max(since, len(losses) - _POINTS_TO_ACCEPT)
+        divergence = find_divergence(losses, FOR_A_SAVE if is_relapse else FOR_A_STOP, first)
+        if not divergence and not self.death and lasted >= _POINTS_TO_ACCEPT:
             self.new_levels = [*self.new_levels, steps[rise.onset]][-_NEW_LEVELS_KEPT:]
-        is_hopeless = divergence and not _is_recovering(losses[divergence.onset :], divergence)
+        is_hopeless = divergence and not _is_recovering(losses, divergence, is_relapse=is_relapse)
         self._hopeless_points = self._hopeless_points + 1 if is_hopeless else 0
         if not divergence or self._hopeless_points < max(_FEWEST_POINTS_TO_STOP, window_for(len(losses))):
             return None
-        rose = f"the loss rose from {divergence.best:.3g} to {divergence.level:.3g}"
-        onset = max(1, steps[divergence.onset] - _STEPS_PER_POINT)
-        return Death("diverged", onset, f"{rose} and was still up at step {steps[-1]}")
+        return Death("diverged", *_dated(divergence, steps))
 
     def _follow_leap(self, steps: list[int], losses: list[float]) -> None:
         """Doubt a sudden rise at once, for as long as a whole window needs to tell whether it lasts."""
@@ -203,13 +222,20 @@ def _mean(losses: list[float]) -> float:
     return sum(loss / len(finite) for loss in finite) if 2 * len(finite) > len(losses) else math.nan
 
 
-def _is_recovering(raised: list[float], divergence: Divergence) -> bool:
+def _dated(rise: Divergence, steps: list[int]) -> tuple[int, str]:
+    """Return the first step of a rise, and a description."""
+    # A point's first loss comes from the weights of the step before it.
+    onset = max(1, steps[rise.onset] - _STEPS_PER_POINT)
+    return onset, f"the loss rose from {rise.best:.3g} to {rise.level:.3g} and was still up at step {steps[-1]}"
+
+
+def _is_recovering(losses: list[float], divergence: Divergence, *, is_relapse: bool) -> bool:
     """Return True if the last third of a rise lies below the third before it."""
-    if not (third := len(raised) // 3):
+    if not (third := (len(losses) - divergence.onset) // 3):
         return False
-    before, now = median(raised[-2 * third : -third]), median(raised[-third:])
-    # A model that was wiped out learns anew, so its loss falls too, but far too slowly to come back.
-    if divergence.was_wiped_out and before - now < _GAP_CLOSED_AFTER_A_WIPE_OUT * (before - divergence.best):
+    before, now = median(losses[-2 * third : -third]), median(losses[-third:])
+    # A ruined model learns anew, so its loss falls too, but far too slowly to come back.
+    if (is_relapse or divergence.was_wiped_out) and before - now < _GAP_TO_CLOSE * (before - divergence.best):
         return False
     return now < _RECOVERING_SHARE * before
 

@@ -31,7 +31,9 @@ def store_watch(run: Path, watch: Watch, death: Death | None, save_steps: Mappin
         # A file that an earlier launch wrote is reported again when it is moved aside.
         own = {saved: step for saved, step in save_steps.items() if step > watch.began_at}
         saves = [_judged(save, watch, fault) for save in _with_new_saves(known, disk, run, watch.launch, own)]
-        record = Watched(watch.points, watch.new_levels, watch.judges_level, _worth_keeping(saves, run), fault)
+        diverged_at = fault.onset if fault and fault.kind == "diverged" else watch.diverged_at
+        saves = _worth_keeping(saves, run)
+        record = Watched(watch.points, watch.new_levels, watch.judges_level, saves, fault, diverged_at)
         _replace(path, json.dumps(record.as_json(), separators=(",", ":")))
     except (CkptError, OSError) as error:
         cause = error.message if isinstance(error, CkptError) else f"{error.strerror}."
@@ -46,7 +48,13 @@ def load_watch(run: Path) -> Watch:
     except CkptError:  # The diagnosis names the file.
         return Watch()
     steps = [*(point.step for point in record.points), *(save.shared_until for save in record.saves)]
-    return Watch(record.points, record.new_levels, began_at=max(steps, default=0), judges_level=record.judges_level)
+    return Watch(
+        record.points,
+        record.new_levels,
+        began_at=max(steps, default=0),
+        judges_level=record.judges_level,
+        diverged_at=record.diverged_at,
+    )
 
 
 def _known_saves(disk: Catalog, run: Path) -> list[SeenSave]:

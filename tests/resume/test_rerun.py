@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import signal
 import sys
@@ -13,6 +14,7 @@ import ckpttools
 from ckpttools.resuming.changes import Changes
 from ckpttools.resuming.journal import JOURNAL
 from ckpttools.resuming.sameness import changed_words, in_any_job, left_to_the_script
+from tests.resume.launching import launch
 from tests.resume.quick_jobs import SCRIPT, TRAIN, job, template  # noqa: F401
 from tests.support import fingerprint
 
@@ -166,6 +168,44 @@ def test_nan_that_returns_is_skipped_with_the_rate_restored_and_each_event_is_se
         ("rollback", 20),
         ("ending", None),
     ]
+
+
+LONG = [*TRAIN, "--steps", "350"]
+
+
+def remedies(result):
+    return [(attempt.changes.lr_scale, attempt.changes.precision) for attempt in result.attempts]
+
+
+def test_softened_divergence_is_still_stopped_by_a_later_ckpt_and_a_useless_fp32_is_dropped(job):
+    job.suffers(levels={"1": 3, "0.5": 1.8, "0.25": 1.6})
+
+    assert auto(LONG, max_attempts=2).outcome == "diverged"
+    result = auto(LONG, max_attempts=5)
+
+    assert remedies(result) == [(1, None), (0.5, None), (0.5, "fp32"), (0.25, None), (0.125, None)]
+    assert (result.attempts[-1].step, result.attempts[-1].detail) == (90, "finished at step 350")
+
+
+def test_rise_too_small_for_a_stop_is_told_once_and_named_in_the_ending(job):
+    job.suffers(levels={"1": 1.8})
+
+    result = auto(LONG)
+
+    assert (result.outcome, remedies(result)) == ("finished", [(1, None)])
+    assert ["the loss rose from 1 to 1.8" in warning for warning in result.warnings] == [True]
+    assert "the loss rose from 1 to 1.8" in result.attempts[-1].detail
+
+
+def test_advice_for_a_loss_that_rises_by_design_finishes_the_training_as_written(job, monkeypatch):
+    job.suffers(levels={"1": 3, "0.5": 3})
+    setting, _, *arguments = shlex.split(auto(LONG, max_attempts=3).advice.split("`")[-2])
+    monkeypatch.setenv(*setting.split("="))
+
+    status, result = launch(*arguments, "--json")
+
+    assert (status, result["outcome"], job.launches()[-1][2]) == (0, "finished", 1)
+    assert result["attempts"][-1]["changes"]["precision"] is None
 
 
 def test_default_budget_counts_launches_without_progress_and_is_kept(job):

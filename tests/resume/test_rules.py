@@ -78,6 +78,18 @@ def test_rise_right_after_a_rollback_is_measured_against_the_run_before():
     assert any(again.see(step, 3.0, None) for step in range(301, 400))
 
 
+@pytest.mark.parametrize(("second_rise", "is_stopped"), [(320, True), (1500, False)])
+def test_the_bar_is_lower_only_near_an_earlier_divergence(second_rise, is_stopped):
+    watch = Watch()
+    assert any(watch.see(step, learning(step) if step < 300 else 3, None) for step in range(1, 400))
+    again = watch.rolled_back(200).rolled_back(200)
+
+    deaths = [again.see(step, learning(step) if step < second_rise else 0.75, None) for step in range(201, 2000)]
+
+    assert any(deaths) == is_stopped
+    assert again.rise is not None
+
+
 @pytest.mark.parametrize(
     ("run", "before", "after"),
     [

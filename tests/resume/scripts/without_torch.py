@@ -38,6 +38,13 @@ def strikes(fault, step):
     return True
 
 
+def loss_at(step):
+    """`levels` gives the loss from step 105 on, by the rate. Before that it settles at 1."""
+    if "levels" not in faults:
+        return 1 / step
+    return 1 + math.exp(-step / 10) if step < 105 else faults["levels"].get(f"{settings.lr_scale:g}", 1)
+
+
 def trace(step):
     with open("trace", "a") as file:
         row = {"step": step, "rate": settings.lr_scale, "run": run.name, "pid": os.getpid(), "node": options.node_rank}
@@ -62,7 +69,7 @@ while options.nnodes > 1 and not Path(session.folder, "ranks", "1").exists():
 run.mkdir(parents=True, exist_ok=True)
 (run / "train.log").write_text(f"from step {step}")
 session.loaded, session.progress.step = True, step
-session.note_start("bf16")
+session.note_start(settings.precision or "bf16")
 if step < options.steps:
     session.before_update(None)
     session.emit("training", step=step, world_size=options.nnodes, micro_batch=None, can_checkpoint_activations=False)
@@ -72,7 +79,7 @@ while step < options.steps:
     trace(step)
     is_poisoned = step in faults.get("poison", ()) and not session.skips_update(step)
     is_ruined |= is_poisoned or (step in faults.get("unstable", ()) and settings.lr_scale == 1)
-    session.emit("steps", rows=[(step, math.nan if is_ruined else 1 / step, None)])
+    session.emit("steps", rows=[(step, math.nan if is_ruined else loss_at(step), None)])
     if strikes("crash", step) or step in faults.get("bug", ()):
         os._exit(3)
     if not is_ruined and strikes("wait", step):
