@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ckpttools.errors import NotFoundError, UnsupportedError, UsageError
 from ckpttools.fixes import command as command_line
-from ckpttools.resuming.sameness import flags_and_values
+from ckpttools.resuming.hook.flags import flags_and_values
 
 _NAMES_THE_OUTPUT = re.compile(r"-*(\w+\.)*(output|out|save)[-_]?dir")
 _PYTHON = re.compile(r"python[\d.]*")

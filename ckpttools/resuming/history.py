@@ -13,9 +13,10 @@ from pathlib import Path
 from ckpttools.errors import CkptError
 from ckpttools.resuming.changes import Changes
 from ckpttools.resuming.choose import saved_in
+from ckpttools.resuming.hook.flags import flags_and_values
 from ckpttools.resuming.journal import JOURNAL, WITHOUT_JOURNAL, Journal, read_journal
 from ckpttools.resuming.record import IN_RUN, WHERE_STARTED, Record, read_record
-from ckpttools.resuming.sameness import flags_and_values, in_any_job, scheduler_job
+from ckpttools.resuming.sameness import in_any_job, scheduler_job
 
 # What Hydra, `date` and Lightning put into a folder's name at each launch.
 _STAMP = re.compile(r"20\d\d([-_]?\d\d){2}[-_/T]?\d\d([-_:]?\d\d){1,2}|(?<=/version_)\d+")

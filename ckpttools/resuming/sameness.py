@@ -6,27 +6,18 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from ckpttools.resuming.changes import Changes
+from ckpttools.resuming.hook.flags import flags_and_values
 from ckpttools.wording import listed
 
 _NAMES_THIS_NODE = r"node[-_]rank|machine[-_]rank|local[-_]addr"
 _NAMES_THE_MEETING = r"rdzv[-_](endpoint|id)|master[-_](addr|port)|main[-_]process[-_](ip|port)|hostfile|nodelist"
 _SETTINGS_SUFFIXES = (".json", ".yaml", ".yml", ".toml", ".gin", ".py", ".sh")
 _LARGEST_SETTINGS_BYTES = 1_000_000
-
-
-def flags_and_values(words: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Yield each word as a value, with the flag or variable that it is given for, if any."""
-    for previous, word in zip(("", *words), words, strict=False):
-        flag, equals, value = word.partition("=")
-        if equals and os.sep not in flag:
-            yield flag, value
-        else:
-            yield previous if previous.startswith("-") and "=" not in previous else "", word
 
 
 def _without(pattern: str, words: Sequence[str]) -> list[str]:

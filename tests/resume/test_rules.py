@@ -137,6 +137,7 @@ def test_rank_count_is_read_only_where_the_flags_settle_it(command, count):
         ("--output_dir out --resume out/checkpoint-20", "out/checkpoint-20", True),
         ("--output_dir runs/sft-epoch3/", "runs/sft-epoch3", False),
         ("--save=runs/bs8_steps1000", "runs/bs8_steps1000", False),
+        ("--resume=yes runs/bs8_steps1000", "runs/bs8_steps1000", False),
     ],
 )
 def test_run_named_like_a_checkpoint_is_not_taken_for_one(arguments, folder, expected, tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ import re
 import sys
 from typing import Sequence
 
+from .flags import flags_and_values
 from .settings import Settings
 
 _LAUNCHER_WORD = re.compile(r"accelerate|launch|deepspeed|ds|torchrun|srun|mpirun|env|(ba)?sh|run|python[\d.]*")
@@ -41,14 +42,11 @@ def is_named_as_output(folder: str) -> bool:
 
 def _flags_that_name(folder: str) -> list[str]:
     """Where this process's command line names the folder, other than as a checkpoint to resume from."""
-    flags = []
-    for previous, word in zip(sys.argv, sys.argv[1:]):
-        flag, equals, value = word.partition("=")
-        if not equals or os.sep in flag:
-            flag, value = previous if previous.startswith("-") else "", word
-        if value and not _RESUMES.search(flag) and os.path.realpath(os.path.expanduser(value)) == folder:
-            flags.append(flag)
-    return flags
+    return [
+        flag
+        for flag, value in flags_and_values(sys.argv[1:])
+        if value and not _RESUMES.search(flag) and os.path.realpath(os.path.expanduser(value)) == folder
+    ]
 
 
 def in_new_run(path: str, settings: Settings) -> str | None:
@@ -66,14 +64,10 @@ def in_new_run(path: str, settings: Settings) -> str | None:
 def redirect_arguments(words: Sequence[str], cwd: str, settings: Settings) -> list[str]:
     """Replace each argument that names an earlier run or one of its checkpoints. `words[0]` is the program."""
     result = list(words[:1])
-    for previous, word in zip(words, words[1:]):
-        flag, equals, value = word.partition("=")
-        if equals and os.sep not in flag:
-            result.append(f"{flag}={_redirected(flag, value, cwd, settings)}")
-        elif previous.startswith("-") and "=" not in previous:
-            result.append(_redirected(previous, word, cwd, settings))
-        else:
-            result.append(word if _LAUNCHER_WORD.fullmatch(word) else _redirected("", word, cwd, settings))
+    for word, (flag, value) in zip(words[1:], flags_and_values(words[1:])):
+        is_launcher = not flag and _LAUNCHER_WORD.fullmatch(word)
+        written_flag = word[: len(word) - len(value)]
+        result.append(word if is_launcher else written_flag + _redirected(flag, value, cwd, settings))
     return result
 
 

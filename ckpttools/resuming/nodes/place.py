@@ -10,8 +10,9 @@ from pathlib import Path
 
 from ckpttools.errors import UsageError
 from ckpttools.resuming.command import output_named_by
+from ckpttools.resuming.hook.flags import flags_and_values
 from ckpttools.resuming.record import OWN_FOLDER
-from ckpttools.resuming.sameness import digest, flags_and_values, on_any_node, scheduler_job
+from ckpttools.resuming.sameness import digest, on_any_node, scheduler_job
 
 _REACHES_OTHER_NODES = ("srun", "mpirun", "mpiexec", "ssh", "pdsh", "aprun", "jsrun")
 _TORCHRUN = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
