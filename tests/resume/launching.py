@@ -82,6 +82,7 @@ class OldRun:
     def resume(self, output, options, command):
         status, result = self.try_resume(output, options, command)
         assert (status, result.get("outcome")) == (0, "finished"), result
+        assert not any("moments start from zero" in warning for warning in result["warnings"])
         return steps(output)
 
     @property

@@ -1,4 +1,4 @@
-"""FSDP2 on CPU ranks, resumed on another number of them."""
+"""FSDP on CPU ranks, resumed on another number of them."""
 
 import os
 
@@ -23,8 +23,9 @@ def test_trainer_keeps_its_global_batch_on_fewer_ranks(tmp_path, state):
 test_trainer_keeps_its_global_batch_on_fewer_ranks.__test__ = bool(os.environ.get("CKPT_TEST_ALL_TRAININGS"))
 
 
-def test_fp32_reaches_a_loops_own_policy_and_its_schedule_holds_on_fewer_ranks(tmp_path):
-    flags = ("--growth", 0, "--stop", 13)
+@pytest.mark.parametrize("version", [1, 2])
+def test_fp32_reaches_a_loops_own_policy_and_its_schedule_and_moments_hold_on_fewer_ranks(tmp_path, version):
+    flags = ("--version", version, "--growth", 0, "--stop", 13)
     old = OldRun.train(tmp_path, torchrun(2, "fsdp", *flags))
 
     command = torchrun(1, "fsdp", *flags, "--resume", old.path / "step_10")

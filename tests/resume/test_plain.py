@@ -38,6 +38,15 @@ def test_a_kept_save_is_handed_back_with_the_new_rate_and_precision(old, tmp_pat
     assert torch.load(tmp_path / "new/ckpt.pt")["iter_num"] == 30
 
 
+def test_an_optimizer_that_comes_back_without_its_moments_is_named(old, tmp_path):
+    script = python("torch", *HEALTHY, "--resume", 1, "--style", "loses_moments")
+
+    status, result = old.try_resume(tmp_path / "new", ["--step", 20], script)
+
+    assert status == 0
+    assert sum("AdamW had no state after step 20" in warning for warning in result["warnings"]) == 1
+
+
 @pytest.mark.parametrize(
     ("flags", "code"), [((), "not_resumed"), (("--resume", 1, "--style", "own_half"), "precision_not_applied")]
 )

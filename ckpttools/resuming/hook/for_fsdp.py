@@ -1,8 +1,9 @@
-"""FSDP: a script's own precision policy, and the batch and the schedule on another number of ranks."""
+"""FSDP: a script's own precision policy, sharded moments, and the batch and the schedule on another number of ranks."""
 
 from __future__ import annotations
 
 import glob
+import importlib
 import json
 import math
 import os
@@ -10,7 +11,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from .patching import Function, Patches
+from .patching import Call, Function, Patches
 from .session import Session, rank_and_world_size
 
 _POLICIES = ("MixedPrecision", "MixedPrecisionPolicy")
@@ -34,6 +35,37 @@ def patch_policy(module: Any, patches: Patches, session: Session) -> None:
     for name in _POLICIES:
         if hasattr(module, name):
             patches.around(getattr(module, name), "__init__")(init)
+
+
+def patch_optimizer_loading(module: Any, patches: Patches, session: Session) -> None:
+    """From FSDP1's sharded saves, Accelerate reads only the state that the optimizer has, and a new one has none."""
+    if not session.resuming:
+        return
+
+    @patches.around(module, "load_fsdp_optimizer", "fsdp_plugin", "optimizer", "model", "input_dir", "optimizer_index")
+    def load(original: Function, *args: Any, **kwargs: Any) -> Any:
+        call = Call(original, *args, **kwargs)
+        result, given = call(), call.arguments
+        plugin, optimizer = given["fsdp_plugin"], given["optimizer"]
+        folder = os.path.join(given["input_dir"], f"optimizer_{given['optimizer_index']}")
+        if getattr(plugin, "fsdp_version", 1) == 1 and os.path.isdir(folder) and not _any_rank_has_state(optimizer):
+            _load_sharded_state(plugin, given["model"], optimizer, folder)
+        return result
+
+
+def _any_rank_has_state(optimizer: Any) -> bool:
+    answers = [False] * rank_and_world_size()[1]
+    sys.modules["torch"].distributed.all_gather_object(answers, bool(optimizer.state))
+    return any(answers)
+
+
+def _load_sharded_state(plugin: Any, model: Any, optimizer: Any, folder: str) -> None:
+    fsdp = importlib.import_module("torch.distributed.fsdp").FullyShardedDataParallel
+    reader = importlib.import_module("torch.distributed.checkpoint").FileSystemReader(folder)
+    read = importlib.import_module("torch.distributed.checkpoint.optimizer").load_sharded_optimizer_state_dict
+    with fsdp.state_dict_type(model, plugin.state_dict_type, plugin.state_dict_config, plugin.optim_state_dict_config):
+        saved = {"state": {}, **read(model.state_dict(), "optimizer", reader)["optimizer"]}  # Plain SGD has no state.
+        optimizer.load_state_dict(fsdp.optim_state_dict_to_load(model=model, optim=optimizer, optim_state_dict=saved))
 
 
 def report_global_batch(trainer: Any, session: Session) -> None:

@@ -50,17 +50,18 @@ def _scaled_rate(optimizer: Any, session: Session) -> Iterator[None]:
 
 
 def _wrap_steps(optimizer_class: Any, patches: Patches, session: Session, check: PrecisionCheck | None) -> None:
-    stepping = False
+    stepping = has_stepped = False
 
     def scaled(step: Function) -> Function:
         @functools.wraps(step)
         def scaled_step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            nonlocal stepping
+            nonlocal stepping, has_stepped
             session.require_loaded()
             if stepping or not session.loaded:
                 return step(optimizer, *args, **kwargs)
             if check:
                 check.conclude(may_run_later=True)
+            began_blank, has_stepped = not has_stepped and not optimizer.state, True
             stepping = True  # An optimizer may call its parent's step, or another optimizer's.
             try:
                 with _scaled_rate(optimizer, session):
@@ -69,6 +70,11 @@ def _wrap_steps(optimizer_class: Any, patches: Patches, session: Session, check:
                 stepping = False
             if check:
                 check.conclude(may_run_later=False)
+            if began_blank and optimizer.state and session.settings.step:
+                session.warn(
+                    f"{type(optimizer).__name__} had no state after step {session.settings.step} was loaded, so its "
+                    "moments start from zero. Check how the script saves and loads its optimizer."
+                )
             return result
 
         wrappers.add(scaled_step)

@@ -34,6 +34,7 @@ _PATCHERS = {
     "transformers.deepspeed": ("for_trainer", "patch_deepspeed_batch"),  # Its place before 4.33.
     "accelerate.accelerator": ("for_accelerate", "patch_accelerator"),
     "accelerate.utils.deepspeed": ("for_accelerate", "patch_deepspeed_config"),
+    "accelerate.utils.fsdp_utils": ("for_fsdp", "patch_optimizer_loading"),
     "lightning.pytorch.trainer.trainer": ("for_lightning", "patch_lightning"),
     "pytorch_lightning.trainer.trainer": ("for_lightning", "patch_lightning"),
     "deepspeed.runtime.config": ("for_deepspeed", "patch_config"),

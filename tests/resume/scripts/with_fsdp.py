@@ -1,4 +1,4 @@
-"""Real FSDP2 on CPU ranks, under Trainer (`--loop trainer`) or in an Accelerate loop with a bf16 policy of its own."""
+"""Real FSDP, under Trainer (`--loop trainer`) or in an Accelerate loop with a bf16 policy of its own."""
 
 import os
 import sys
@@ -6,13 +6,15 @@ import sys
 import accelerate
 import torch
 from accelerate import state
-from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy
 
 import toy
 
-options = toy.arguments("--loop", "--state", "--resume")
+options = toy.arguments("--loop", "--state", "--resume", "--version", "--device", "--mixed")
 ranks, kind = int(os.environ["WORLD_SIZE"]), options.state or "SHARDED_STATE_DICT"
-torch.distributed.init_process_group("gloo")
+version, is_on_cpu = int(options.version or 2), options.device != "cuda"
+# NCCL lets no two ranks share a GPU.
+torch.distributed.init_process_group("gloo" if is_on_cpu or ranks > torch.cuda.device_count() else "nccl")
 own_init = state.AcceleratorState.__init__
 
 
@@ -20,11 +22,14 @@ def init_with_fsdp(self, *args, fsdp_plugin=None, **kwargs):
     """Accelerate keeps FSDP for accelerators."""
     own_init(self, *args, **kwargs)
     if fsdp_plugin is not None:
+        # FSDP1 takes "cpu:0" for another device.
+        state.PartialState._shared_state["device"] = self.device = torch.device("cpu")
         state.PartialState._shared_state["distributed_type"] = state.DistributedType.FSDP
         vars(self).update(distributed_type=state.DistributedType.FSDP, fsdp_plugin=fsdp_plugin)
 
 
-state.AcceleratorState.__init__ = init_with_fsdp
+if is_on_cpu:
+    state.AcceleratorState.__init__ = init_with_fsdp
 toy.total = lambda tensors: sum(whole(tensor.detach()).double().abs().sum().item() for tensor in tensors)
 model = toy.Larger(options)
 
@@ -41,7 +46,7 @@ if options.loop == "trainer":
             toy.LOG.row.clear()
 
         def on_step_end(self, args, state, control, **_):
-            toy.LOG.write(options.output_dir, state.global_step)
+            toy.LOG.write(options.output_dir, state.global_step, partitioned=version == 1)
 
     args = transformers.TrainingArguments(
         options.output_dir,
@@ -51,15 +56,23 @@ if options.loop == "trainer":
         save_steps=toy.SAVE_EVERY,
         report_to=[],
         disable_tqdm=True,
-        use_cpu=True,
+        use_cpu=is_on_cpu,
         fsdp=True,
-        fsdp_config={"version": 2, "state_dict_type": kind, "auto_wrap_policy": "NO_WRAP"},
+        fsdp_config={
+            "version": version,
+            "sync_module_states": not is_on_cpu,
+            "state_dict_type": kind,
+            "auto_wrap_policy": "NO_WRAP",
+        },
+        **({options.mixed: True} if options.mixed else {}),
     )
     transformers.Trainer(model=model, args=args, train_dataset=toy.samples(), callbacks=[Steps()]).train()
 else:
-    policy = MixedPrecisionPolicy(torch.bfloat16)
-    plugin = accelerate.FullyShardedDataParallelPlugin(2, mixed_precision_policy=policy, state_dict_type=kind)
-    accelerator = accelerate.Accelerator(cpu=True, fsdp_plugin=plugin)
+    policy = (MixedPrecision if version == 1 else MixedPrecisionPolicy)(torch.bfloat16)
+    plugin = accelerate.FullyShardedDataParallelPlugin(
+        version, mixed_precision_policy=policy, state_dict_type=kind, use_orig_params=version == 1 or None
+    )
+    accelerator = accelerate.Accelerator(cpu=is_on_cpu, fsdp_plugin=plugin)
     optimizer = torch.optim.AdamW(model.parameters(), toy.RATE)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda count: 1 - count / (toy.STEPS * ranks))
     loader = torch.utils.data.DataLoader(toy.samples(), toy.BATCH // ranks)
@@ -74,7 +87,7 @@ else:
         scheduler.step()
         optimizer.zero_grad()
         step += 1
-        toy.LOG.write(options.output_dir, step)
+        toy.LOG.write(options.output_dir, step, partitioned=version == 1)
         if step % toy.SAVE_EVERY == 0:
             accelerator.save_state(os.path.join(options.output_dir, f"step_{step}"))
         if step == options.stop:

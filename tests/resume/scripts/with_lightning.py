@@ -4,7 +4,7 @@ import torch
 
 import toy
 
-options = toy.arguments("--package", "--devices", "--keep")
+options = toy.arguments("--package", "--devices", "--keep", "--device", "--strategy")
 pl = importlib.import_module(options.package or "lightning.pytorch")
 
 
@@ -27,14 +27,16 @@ saver = pl.callbacks.ModelCheckpoint(
     every_n_train_steps=toy.SAVE_EVERY, save_top_k=int(options.keep or -1), save_last=True
 )
 half = pl.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=4096))
+precision = {"fp16": "16-mixed", "bf16": "bf16-mixed"}[options.precision]
 pl.Trainer(
     default_root_dir=options.output_dir,
-    accelerator="cpu",
+    accelerator=options.device or "cpu",
+    strategy=options.strategy or "auto",
     devices=int(options.devices or 1),
     max_steps=options.stop,
     callbacks=[saver],
     enable_progress_bar=False,
     enable_model_summary=False,
     # Lightning's own flag turns fp16 into bf16 on a CPU.
-    **({"plugins": [half]} if options.precision == "fp16" else {"precision": "bf16-mixed"}),
+    **({"plugins": [half]} if precision == "16-mixed" and not options.device else {"precision": precision}),
 ).fit(Module(), torch.utils.data.DataLoader(toy.samples(), toy.BATCH))

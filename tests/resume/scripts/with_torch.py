@@ -19,6 +19,8 @@ dtype = torch.float16 if options.precision == "fp16" else torch.bfloat16
 if options.resume and os.path.exists(path):
     saved = torch.load(path)
     model.load_state_dict(saved["model"])
+    if options.style == "loses_moments":
+        saved["optimizer"]["state"] = {}
     optimizer.load_state_dict(saved["optimizer"])
     start = saved["iter_num"]
 for step in range(start + 1, options.stop + 1):
