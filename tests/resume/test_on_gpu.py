@@ -1,4 +1,4 @@
-"""What a CPU cannot run: FSDP1, and the scalers and strategies that the frameworks choose on a GPU."""
+"""What a CPU cannot run: the scalers, the strategies and the full state dicts that the frameworks use on a GPU."""
 
 import pytest
 import torch
@@ -7,6 +7,11 @@ from tests.resume.launching import OldRun, assert_carries_on, assert_rescued, la
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 ON_GPU = ("--device", "cuda")
+
+
+@pytest.fixture(autouse=True)
+def deepspeed_on_the_gpu(monkeypatch):
+    monkeypatch.setenv("DS_ACCELERATOR", "cuda")
 
 
 @pytest.mark.parametrize("state", ["SHARDED_STATE_DICT", "FULL_STATE_DICT"])
@@ -39,6 +44,8 @@ def test_fp32_reaches_a_loops_own_policy(tmp_path, version):
         pytest.param(torchrun(2, "fsdp", "--version", 1, "--loop", "trainer", "--mixed", "fp16"), id="Trainer, FSDP1"),
         pytest.param(python("lightning"), id="Lightning"),
         pytest.param(python("lightning", "--strategy", "fsdp"), id="Lightning, FSDP1"),
+        pytest.param(python("lightning", "--strategy", "sharded"), id="Lightning, FSDP1, sharded saves"),
+        pytest.param(python("lightning", "--strategy", "deepspeed_stage_2"), id="Lightning, ZeRO-2"),
     ],
 )
 def test_auto_rescues_an_fp16_overflow(tmp_path, command):
@@ -49,3 +56,16 @@ def test_auto_rescues_an_fp16_overflow(tmp_path, command):
     assert (status, result.get("outcome")) == (0, "finished"), result
     assert len(result["attempts"]) > 1
     assert_rescued(steps(tmp_path / "out"))
+
+
+@pytest.mark.parametrize("strategy", ["auto", "fsdp", "sharded", "deepspeed_stage_2"])
+def test_lightning_goes_on_from_the_saved_state_in_fp32(tmp_path, strategy):
+    script = python("lightning", *ON_GPU, "--strategy", strategy, "--precision", "bf16", "--growth", 0, "--stop", 20)
+    old = OldRun.train(tmp_path, script)
+
+    options = ("--json", "--step", 10, "--fp32", "--lr-scale", 0.5, "--output", "new")
+    version = old.path / "lightning_logs/version_0"
+    status, result = launch("resume", version, *options, "--", *script, "--output_dir", "logs", cwd=tmp_path)
+
+    assert (status, result.get("outcome")) == (0, "finished"), result
+    assert_carries_on(steps(tmp_path / "logs"), old, 10, rate=0.5, dtype="float32")

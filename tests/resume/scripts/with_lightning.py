@@ -31,7 +31,9 @@ precision = {"fp16": "16-mixed", "bf16": "bf16-mixed"}[options.precision]
 pl.Trainer(
     default_root_dir=options.output_dir,
     accelerator=options.device or "cpu",
-    strategy=options.strategy or "auto",
+    strategy=pl.strategies.FSDPStrategy(state_dict_type="sharded")
+    if options.strategy == "sharded"
+    else options.strategy or "auto",
     devices=int(options.devices or 1),
     max_steps=options.stop,
     callbacks=[saver],
