@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckpttools.errors import CkptError
+from ckpttools.fixes import command
 from ckpttools.log import Log
 from ckpttools.resuming import escalate, history, inherited, run_folder, sameness, staging
 from ckpttools.resuming.advice import advice_after, short
@@ -111,13 +112,13 @@ class Attempts:
             self._name_changed_files()
             step = self._resume_once(step) if isinstance(step, Plan) else self._start_once(step)
         journal, run = self._journal, self._journal.record.run
-        if run and not (journal.request or journal.record.earlier_runs or _has_saves(run)):
+        is_done = self._how.auto and journal.has_finished
+        if run and not (is_done or journal.request or journal.record.earlier_runs or _has_saves(run)):
             journal.forget()  # There is nothing to go on from, and some scripts insist on an empty folder.
         return step
 
     def _take_up(self, journal: Journal, record: Record) -> _Step:
         run = journal.record.run
-        is_there = run is not None and run.is_dir()
         for folder in filter(None, (journal.home, run)):
             self._locks.take(folder)
         if journal.hook:
@@ -130,9 +131,12 @@ class Attempts:
         journal.in_place |= self._how.in_place
         if self._name_changed_files() or changed:
             journal.budget_from = len(journal.launches)
-        elif journal.outcome == "finished" and is_there:
+        elif journal.outcome == "finished" and run and run.is_dir():
             remember(journal.record, self.warn)
-            self._how.say("This training has finished already, so nothing is launched.")
+            self._how.say(
+                "This training has finished already, so nothing is launched. For a new one, name a new folder. "
+                f"If the script stopped early, {command('ckpt', 'resume', short(run), '--in-place')} trains on."
+            )
             return self._result()
         if run:
             self._watch = load_watch(run)
@@ -164,7 +168,7 @@ class Attempts:
         remember(record, self.warn)
 
         def owns(run: Path) -> bool:
-            return history.has_trained_in(run, record, adopts=self._adopts)
+            return history.has_trained_in(run, record)
 
         def admit(run: Path) -> bool:
             try:
@@ -203,10 +207,20 @@ class Attempts:
             return earlier
         journal.home, journal.record = run, replace(journal.record, run=run)
         saves = staging.steps_of_saves(run)
+        if self._how.auto and not saves and len(journal.launches) == 1:
+            self._name_an_earlier_training(run)
         journal.began_empty, journal.scheduler_job = not saves, sameness.scheduler_job()
         # Only under `auto` is the launch held here. Otherwise it may have saved already.
         journal.inherited = inherited.marks_of(saves) if self._how.auto else []
         return None
+
+    def _name_an_earlier_training(self, run: Path) -> None:
+        """Its journal went with the folder, which may have been deleted only for the space."""
+        if later := history.resumed_from(run, self._journal.record):
+            self.warn(
+                f"This is a new training in {short(run)}. An earlier one of this command went on in {short(later)}; "
+                f"to go on with that instead, run {command('ckpt', 'resume', short(later), '--auto')}."
+            )
 
     def _resume_once(self, plan: Plan) -> _Step:
         journal = self._journal
@@ -224,7 +238,8 @@ class Attempts:
             undo.note_staged()
             remember(plan.record, self.warn)
             earlier = None if journal.request else sameness.left_to_the_script(journal.settings, plan.changes)
-            launcher.launch(_attempt_of(plan), plan.settings()._replace(earlier_settings=earlier))
+            settings = plan.settings()._replace(earlier_settings=earlier, had_finished=journal.has_finished)
+            launcher.launch(_attempt_of(plan), settings)
         except CkptError as error:
             seen = launcher.seen
             if error.code in _REMEDIES_THAT_MAY_NOT_APPLY and journal.outcome in ("out_of_memory", "refused"):
@@ -262,7 +277,7 @@ class Attempts:
                 self.warn(warning)
 
         try:
-            staging.stage(plan, aside, reshard)
+            staging.stage(plan, aside, reshard, journal.inherited, self.warn)
         except OSError as error:
             raise cannot_write(plan.output, error) from error
         if aside.moved:
@@ -304,6 +319,9 @@ class Attempts:
         if not self._journal.launches:
             fix = "`ckpt doctor` on it says why. To overrule that, use `ckpt resume` with `--step`."
             raise CkptError("no_good_checkpoint", f"No checkpoint in {run} is good enough to resume from.", fix, run)
+        if self._journal.outcome == "finished":
+            message = f"The training in {run} has finished, and the changed command cannot go on from it."
+            raise CkptError("no_good_checkpoint", message, f"{step.reason} A new folder starts afresh.", run)
         return self._result(step.reason)
 
     def _result(self, gave_up: str = "") -> TrainingResult:

@@ -17,7 +17,7 @@ from ckpttools.resuming.choose import Choice
 from ckpttools.resuming.command import output_named_by, require_runnable, require_single_supervisor, stated_rank_count
 from ckpttools.resuming.decision import decide
 from ckpttools.resuming.download import Download, with_local_run
-from ckpttools.resuming.inherited import among
+from ckpttools.resuming.inherited import among, marks_of
 from ckpttools.resuming.journal import Journal
 from ckpttools.resuming.plan import Plan, make_plan
 from ckpttools.resuming.record import IN_RUN, WHERE_STARTED, FoundRecord, Record, record_for
@@ -116,12 +116,15 @@ class Resume:
         if found and not found.trusted:
             _require_consent(found, self._dialogue.confirm)
         self._require_launchable(record)
-        return attempts.resume(plan, self._new_journal(plan, before))
+        return attempts.resume(plan, self._new_journal(plan, _on_a_disk(source), before))
 
-    def _new_journal(self, plan: Plan, before: Journal | None) -> Journal:
+    def _new_journal(self, plan: Plan, source: Path, before: Journal | None) -> Journal:
         save = plan.choice.checkpoint
         journal = Journal(plan.record, plan.output, self._request.digest, self._request.in_place)
         journal.asked_for, journal.scheduler_job = (save.path, save.step), scheduler_job()
+        journal.origin = marks_of([save.path] if plan.choice.run == source else [])
+        if (training := before.training if before else history.training_in(source)) is not None:
+            journal.training = training
         if before:
             journal.skipped_steps, journal.settings, journal.files = before.skipped_steps, before.settings, before.files
             journal.too_late, journal.inherited = before.too_late - {journal.asked_for}, before.inherited

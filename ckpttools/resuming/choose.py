@@ -16,6 +16,8 @@ from ckpttools.resuming.record import IN_RUN, WHERE_STARTED, read_record
 from ckpttools.runs.find import find_saves, run_around
 from ckpttools.runs.framework import ResumeSupport
 from ckpttools.runs.frameworks import FRAMEWORKS, framework_named
+from ckpttools.runs.frameworks.plain import PLAIN
+from ckpttools.storage.address import Url
 from ckpttools.storage.catalog import Folder
 from ckpttools.storage.retry import is_denied
 from ckpttools.storage.stores import disk_catalog
@@ -97,11 +99,21 @@ def _run_started_here() -> Path:
     raise NotFoundError("no_run", reason, "Name the training's output folder: `ckpt resume RUN`.", here)
 
 
+def is_link_to_a_sibling(save: Path) -> bool:
+    return not isinstance(save, Url) and save.is_symlink() and save.is_file() and save.resolve().parent == save.parent
+
+
+def _distinct_saves(report: RunReport | None) -> list[CheckpointReport]:
+    """Leave out a plain loop's `latest.pt` where it only points at another save."""
+    saves = report.checkpoints if report else []
+    return [save for save in saves if not (save.framework == PLAIN.name and is_link_to_a_sibling(save.path))]
+
+
 def last_good(
     run: Path, report: RunReport | None, *, stays_in_fp16: bool, too_late: Collection[Path] = ()
 ) -> Choice | None:
     """Choose the newest save to resume from. `too_late` are those made after the watch saw the run start to die."""
-    saves = report.checkpoints if report else []
+    saves = _distinct_saves(report)
     usable = [save for save in saves if save.status == "good" and save.resumable and save.path not in too_late]
     calm = [save for save in usable if not (stays_in_fp16 and save.recent_overflow)]
     if not usable:
@@ -183,7 +195,7 @@ def _objection(save: CheckpointReport, too_late: Collection[Path]) -> str:
 
 
 def as_asked(run: Path, report: RunReport | None, step: int | None, path: Path | None) -> Choice:
-    saves = report.checkpoints if report else []
+    saves = _distinct_saves(report)
     matching = [save for save in saves if step in (None, save.step) and path in (None, save.path)]
     if not matching:
         fix = f"Its steps are {listed((save.step for save in saves), 20)}." if saves else "Name the run's folder."

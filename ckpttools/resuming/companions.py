@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckpttools.errors import UnsupportedError
-from ckpttools.resuming.choose import folder_now
-from ckpttools.runs.file_saves import entries_of, has_weights_in, place_of, series_of
+from ckpttools.resuming.choose import folder_now, is_link_to_a_sibling
+from ckpttools.runs.file_saves import COUNTED_STEPS, entries_of, has_weights_in, kept_folders, place_of, series_of
 from ckpttools.wording import natural_order
 
-_TENSOR_SUFFIXES = (".pt", ".pth", ".tar", ".ckpt", ".bin", ".safetensors")
+TENSOR_SUFFIXES = (".pt", ".pth", ".tar", ".ckpt", ".bin", ".safetensors")
 _LOG_NAME = re.compile(r"\.(log|out|err|jsonl|csv|tsv)$|tfevents|^log")
 _MODEL_NAME = re.compile(r".*\.safetensors|.*model.*\.(bin|pt|pth)")
 _LARGEST_OTHER_BYTES = 50_000_000
@@ -19,7 +20,42 @@ _OLDER_NUMBERED_BYTES = 2_000_000_000
 _LONGEST_SAVE_SECONDS = 600
 
 
-def later_weights(chosen: Path, saves: dict[Path, int]) -> set[Path]:
+@dataclass(frozen=True)
+class Needs:
+    """What a launch from one save needs done about the other files of its run."""
+
+    carried: dict[Path, Path] = field(default_factory=dict)
+    """The file to put in each place."""
+    links: dict[Path, str] = field(default_factory=dict)
+    """Each link such as `latest.pt`, with the name that it is to point at."""
+    too_late: set[Path] = field(default_factory=set)
+    """Tensor files that are no saves, and that the script must not find."""
+    lost: list[str] = field(default_factory=list)
+    """The names of those that have no earlier version."""
+    unrelated: set[Path] = field(default_factory=set)
+    """Another training's saves under names of their own, which are in nobody's way."""
+
+
+def needs_of(chosen: Path, step: int, saves: dict[Path, int], run: Path, others: set[Path], *, in_place: bool) -> Needs:
+    """`others` are the saves that another training left in the run."""
+    too_late = _later_weights(chosen, saves) | _later_tensor_files(chosen, step, saves)
+    links = _links_to_saves(chosen, step, saves)
+    found = {
+        place: file
+        for place, file in _companions_of(chosen, step, saves, run).items()
+        if too_late.isdisjoint((file, file.parent)) and place not in links
+    }
+    lost = {place_of(file).name for file in too_late} - {place.name for place in found}
+    lost_names = sorted(name for name in lost if all(series_of(name) != series_of(place.name) for place in found))
+    if in_place:
+        found = {place: file for place, file in found.items() if place in too_late or saves.get(place, 0) > step}
+    elif (counted := place_of(chosen).parent / COUNTED_STEPS).is_file():
+        found[counted] = counted
+    unrelated = {save for save in others if save.is_file() and series_of(save.name) != series_of(chosen.name)}
+    return Needs(found, links, too_late, lost_names, unrelated)
+
+
+def _later_weights(chosen: Path, saves: dict[Path, int]) -> set[Path]:
     """Return the numbered weights that came after a save which holds none. Raises if its own have been overwritten."""
     entries = entries_of(folder_now(chosen.parent), chosen.name) if chosen.is_file() else None
     if entries is None or has_weights_in(entries):
@@ -38,21 +74,47 @@ def later_weights(chosen: Path, saves: dict[Path, int]) -> set[Path]:
     return {path for path, mine in alike if natural_order(path.name) > natural_order(mine.name)}
 
 
-def earlier_saves(chosen: Path, step: int, saves: dict[Path, int]) -> dict[Path, Path]:
+def _earlier_saves(chosen: Path, step: int, saves: dict[Path, int]) -> dict[Path, Path]:
     """Return, by the place that the script gave it, the last save of each other name up to `step`."""
     found = {place_of(path): path for path, at in saves.items() if at <= step and path.is_file()}
     found.pop(place_of(chosen), None)
     return found
 
 
-def companions_of(chosen: Path, step: int, saves: dict[Path, int], run: Path) -> dict[Path, Path]:
-    """Return, by place, what the script had written by `step`. What came later may be ruined."""
+def _later_tensor_files(chosen: Path, step: int, saves: dict[Path, int]) -> set[Path]:
+    """Return the other tensor files beside the saves, such as averaged weights, that were written after `step`."""
+    files, until = _loose_files(place_of(chosen).parent, saves), _end_of_its_time(chosen, step, saves)
+    return {
+        file
+        for file in files
+        if _is_beside(file, chosen) and file.suffix in TENSOR_SUFFIXES and file.stat().st_mtime > until
+    }
+
+
+def _links_to_saves(chosen: Path, step: int, saves: dict[Path, int]) -> dict[Path, str]:
+    targets = {path: path.resolve() for path in saves if is_link_to_a_sibling(path)}
+    return {link: (target if saves.get(target, 0) <= step else chosen).name for link, target in targets.items()}
+
+
+def _is_beside(file: Path, chosen: Path) -> bool:
+    return place_of(file).parent == place_of(chosen).parent
+
+
+def _end_of_its_time(chosen: Path, step: int, saves: dict[Path, int]) -> float:
+    """A file that tells no step belongs to the save that is nearest in time."""
     written = chosen.stat().st_mtime
-    later = [path.stat().st_mtime for path, at in saves.items() if at > step and path.exists()]
-    # A file that tells no step belongs to the save that is nearest in time.
-    until = written + min(max(min(later) - written, 0) / 2, _LONGEST_SAVE_SECONDS) if later else float("inf")
-    loose = (file for folder in {run, place_of(chosen).parent} for file in _loose_files(folder, saves))
-    found = {file: file for file in loose if file.stat().st_mtime <= until} | earlier_saves(chosen, step, saves)
+    times = (path.stat().st_mtime for path, at in saves.items() if at > step and path.exists())
+    later = [time for time in times if time >= written]  # Another training's may have later steps and be older.
+    return written + min((min(later) - written) / 2, _LONGEST_SAVE_SECONDS) if later else float("inf")
+
+
+def _companions_of(chosen: Path, step: int, saves: dict[Path, int], run: Path) -> dict[Path, Path]:
+    """Return, by place, what the script had written by `step`. What came later may be ruined."""
+    until = _end_of_its_time(chosen, step, saves)
+    loose = [file for folder in {run, place_of(chosen).parent} for file in _loose_files(folder, saves)]
+    loose.sort(key=lambda file: file.stat().st_mtime)
+    found = {place_of(file): file for file in loose if file.stat().st_mtime <= until}
+    found |= _earlier_saves(chosen, step, saves)
     series, spent, taken = set(), 0, {}
     for place, file in sorted(found.items(), key=lambda item: item[1].stat().st_mtime, reverse=True):
         name = place.parent / series_of(place.name)
@@ -65,10 +127,16 @@ def companions_of(chosen: Path, step: int, saves: dict[Path, int], run: Path) ->
 
 
 def _loose_files(folder: Path, saves: dict[Path, int]) -> Iterator[Path]:
-    for path in (path for path in folder.iterdir() if path not in saves and not path.name.startswith(".")):
+    """Yield the files that are no saves, with their kept versions."""
+    entries = (
+        path
+        for holder in (*(kept.path for kept in kept_folders(folder_now(folder))), folder)
+        for path in holder.iterdir()
+    )
+    for path in (path for path in entries if path not in saves and not path.name.startswith(".")):
         if path.is_file():
             is_small = path.stat().st_size <= _LARGEST_OTHER_BYTES and not _LOG_NAME.search(path.name)
-            yield from [path] if is_small or path.suffix in _TENSOR_SUFFIXES else []
+            yield from [path] if is_small or path.suffix in TENSOR_SUFFIXES else []
         elif path.is_dir() and not any(save.is_relative_to(path) for save in saves):
             files = [file for file in path.glob("*") if file.is_file()]
             yield from files if any(_MODEL_NAME.fullmatch(file.name) for file in files) else []

@@ -63,7 +63,18 @@ def decide(journal: Journal, how: Supervision, log: Log, *, is_rerun: bool) -> P
             return GiveUp(NO_GOOD_SAVE + _why_not_good(journal, saves, log))
         journal.record = replace(journal.record, changes=Changes())
         return Afresh(saves)
+    if is_rerun:
+        _warn_of_an_unseen_save(journal, choice, log)
     return _plan(journal, choice, how, may_stay=is_rerun or journal.outcome == "node_lost")
+
+
+def _warn_of_an_unseen_save(journal: Journal, choice: Choice, log: Log) -> None:
+    save, reached = choice.checkpoint, [attempt.last_step for attempt in journal.attempts if attempt.last_step]
+    if reached and save.watched_step is None and save.step > max(reached):
+        log.warn(
+            f"ckpt followed this training only to step {max(reached)}, and did not see {save.path} saved. "
+            "If another training wrote it, stop this one, and choose a step with `ckpt resume --step`."
+        )
 
 
 def controls_batch(journal: Journal, log: Log) -> bool:
@@ -110,7 +121,7 @@ def _choose(journal: Journal, how: Supervision, log: Log) -> Choice | None:
         if asked and asked in saves and asked[0] not in too_late and (not choice or choice.checkpoint.step < asked[1]):
             choice, _ = choose.asked_checked(run, log, None, asked[0], quick=how.quick)
         if choice:
-            if any(path in others and step > choice.checkpoint.step for path, step in saves):
+            if any(path in others and step >= choice.checkpoint.step for path, step in saves):
                 choice = replace(choice, reason="it is this training's last good one, and later ones are another's")
             if unreadable := choose.unreadable_after(choice, report):
                 log.warn(unreadable.message)

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckpttools.errors import CkptError
+from ckpttools.resuming import inherited
 from ckpttools.resuming.changes import Changes
 from ckpttools.resuming.choose import saved_in
 from ckpttools.resuming.hook.flags import flags_and_values
@@ -33,11 +34,11 @@ def run_named_by(record: Record) -> Path | None:
     return None
 
 
-def has_trained_in(run: Path, record: Record, *, adopts: bool) -> bool:
-    """Return whether a folder that the command loads from is its own. With `adopts`, so is one that has no record."""
+def has_trained_in(run: Path, record: Record) -> bool:
+    """Return whether a folder that the command loads from is its own."""
     with suppress(CkptError):
         found = read_journal(run) or read_record(run / IN_RUN)
-        return _is_same_command(found.record, record) if found else adopts
+        return found is not None and _is_same_command(found.record, record)
     return False
 
 
@@ -90,17 +91,29 @@ def journal_to_go_on_from(run: Path, record: Record, *, adopts: bool) -> Journal
     if journal is None and not (adopts and saved_in(run)):
         return None
     current = journal.record.run if journal and journal.record.run else run
-    if (adopts or (journal and journal.outcome not in _ENDS_BY_ITSELF)) and (
-        later := _resumed_by_hand(current, record)
-    ):
-        return next(_journals([later]), None) or _adopted(later, record)
+    may_have_moved = adopts or (journal and journal.outcome not in _ENDS_BY_ITSELF)
+    if may_have_moved and (later := resumed_from(current, record)):
+        its_journal = next(_journals([later]), None)
+        if journal is None or (its_journal and its_journal.training == journal.training):
+            return its_journal or _adopted(later, record)
     return journal or _adopted(run, record)
 
 
 def journal_of_request(request: str, source: Path, output: Path | None) -> Journal | None:
     """Return the journal of the newest `ckpt resume` with these arguments."""
     folders = [output] if output else [source, *_resumes_beside(source)]
-    return next((found for found in _journals(folders) if found.request == request and found.home in folders), None)
+    begun = (found for found in _journals(folders) if found.request == request and found.home in folders)
+    return next((found for found in begun if found.home == source or not _holds_another_training(source, found)), None)
+
+
+def _holds_another_training(source: Path, resumed: Journal) -> bool:
+    """Return True if the run that a resume began from has since been trained anew."""
+    is_another = training_in(source) not in (None, resumed.training)
+    return is_another or inherited.is_replaced(resumed.origin, saved_in(source))
+
+
+def training_in(folder: Path) -> str | None:
+    return next((journal.training for journal in _journals([folder])), None)
 
 
 def journal_about(run: Path, earlier_runs: Iterable[Path]) -> Journal | None:
@@ -129,7 +142,7 @@ def _resumes_beside(run: Path) -> list[Path]:
     return list(run.parent.glob(f"{glob.escape(stem)}-resume-*"))
 
 
-def _resumed_by_hand(run: Path, record: Record) -> Path | None:
+def resumed_from(run: Path, record: Record) -> Path | None:
     """Return the newest folder in which the same command went on from `run`."""
     paths = [folder / IN_RUN for folder in _newest_first(_resumes_beside(run), IN_RUN)]
     for path in (record.cwd / WHERE_STARTED, *paths):

@@ -19,6 +19,13 @@ def among(saves: Iterable[Path], marks: Collection[str]) -> set[Path]:
     return {save for save in saves if marks and f"{save.name}@{_written_at(save)}" in marks}
 
 
+def is_replaced(marks: Collection[str], saves: Iterable[Path]) -> bool:
+    """Return True if one of the marked saves has been written anew."""
+    names = {mark.rpartition("@")[0] for mark in marks}
+    namesakes = [save for save in saves if save.name in names]
+    return bool(namesakes) and not among(namesakes, marks)
+
+
 def _written_at(save: Path) -> int | None:
     files = []
     for file in (save, *save.rglob("*")):

@@ -7,6 +7,7 @@ and before each step that it describes, so a kill at any moment leaves one that 
 from __future__ import annotations
 
 import dataclasses
+import secrets
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -67,6 +68,10 @@ class Journal:
     """The run held no save when this journal began."""
     inherited: list[str] = field(default_factory=list)
     """The marks of the saves that the run held already, unless the training went on from them."""
+    training: str = field(default_factory=lambda: secrets.token_hex(8))
+    """Shared with the resumes of this training, and with no other that later takes its folder's name."""
+    origin: list[str] = field(default_factory=list)
+    """The mark of the save that a `ckpt resume` began from."""
     scheduler_job: str | None = None
     hook: Path | None = None
     """The hook folder of a launch that has not been seen to end."""
@@ -79,6 +84,14 @@ class Journal:
     @property
     def outcome(self) -> str | None:
         return self.launches[-1].attempt.outcome if self.launches else None
+
+    @property
+    def has_finished(self) -> bool:
+        """True if the training ran to its end, and no launch has trained since."""
+        outcomes = [
+            one.attempt.outcome for one in self.launches if one.has_trained or one.attempt.outcome == "finished"
+        ]
+        return outcomes[-1:] == ["finished"]
 
     def store(self) -> None:
         if self.home is None:
@@ -120,6 +133,7 @@ def read_journal(folder: Path) -> Journal | None:
 
 def _parse(fields: dict[str, Any]) -> Journal:
     own = {name: value for name, value in fields.items() if name not in ("version", "signature")}
+    own.setdefault("training", "")
     own |= {name: _path(fields[name]) for name in ("home", "hook")}
     own |= {
         "record": parse_record(fields["record"]),

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ckpttools.errors import CkptError
-from ckpttools.resuming import choose, sameness
+from ckpttools.resuming import choose, inherited, sameness
 from ckpttools.resuming.hook import gate
 from ckpttools.resuming.hook.settings import Settings
 from ckpttools.resuming.hook_folder import HookFolder
@@ -63,7 +63,7 @@ class Launcher:
     ) -> None:
         self._journal, self._how, self._leader, self._admit = journal, how, leader, admit
         self._owns = owns
-        self._is_turned_away = self._has_named_settings = False
+        self._is_turned_away = self._has_named_settings = self._has_adopted = False
         self.seen = Observed(watch, warn, self._on_first_save, on_change=lambda: self._note(UNSEEN_ENDING))
 
     def launch(self, attempt: Attempt, settings: Settings) -> Ending:
@@ -167,14 +167,22 @@ class Launcher:
             sudden_nan_step=death.sudden_nan_step if death else None,
         )
         self._name_changed_settings()
-        if seen.own_resume and seen.own_resume == journal.record.run:
-            journal.inherited.clear()
+        if seen.own_resume and seen.own_resume == journal.record.run and not self._has_adopted:
+            self._has_adopted = True
+            with suppress(CkptError):
+                self._adopt_what_was_loaded(seen.own_resume)
         if (run := journal.record.run) and (seen.save_steps or attempt.checkpoint or seen.own_resume):
             with suppress(CkptError):  # A failing mount is no reason to stop the training.
                 self._mark_saves(run, attempt)
             if warning := store_watch(run, seen.watch, death, seen.save_steps):
                 seen.warn(warning)
         self._store()
+
+    def _adopt_what_was_loaded(self, run: Path) -> None:
+        """The saves up to the one that the script loaded are this training's. Later ones are of a branch it left."""
+        saves, loaded = steps_of_saves(run), self.seen.own_checkpoint
+        later = (save for save, step in saves.items() if loaded is not None and step > saves.get(loaded, step))
+        self._journal.inherited = inherited.marks_of(inherited.among(later, self._journal.inherited))
 
     def _mark_saves(self, run: Path, attempt: Attempt) -> None:
         journal, seen = self._journal, self.seen

@@ -32,6 +32,8 @@ class Observed:
     own_resume: Path | None = None
     own_resume_is_output: bool = False
     """The folder that the script loaded from is known to be the one that it saves into."""
+    own_checkpoint: Path | None = None
+    """The save that the script loaded, where that is known."""
     save_steps: dict[Path, int] = field(default_factory=dict)
     death: Death | None = None
     error: str | None = None
@@ -43,6 +45,7 @@ class Observed:
     """Why ckpt must leave this command alone, such as a second training in it."""
     reached_last_step: bool = False
     """The training ran to its own end, whatever the command did after that."""
+    planned_steps: int = 0
     training_settings: dict[str, str] | None = None
     """What decides the training, by name, as this launch has it."""
     on_change: Callable[[], None] = lambda: None
@@ -162,13 +165,14 @@ class Observed:
                 self._is_reinforcement = True
                 self.watch.ignore_loss_level()
             case "last_step":
-                self.reached_last_step = True
+                self.reached_last_step, self.planned_steps = True, event.get("planned_steps", 0)
             case "unwatched":
                 self.leave_alone(event["reason"])
             case "kept":
                 self.save_steps[Path(event["path"])] = event["step"]
             case "own_resume":
                 self.own_resume, self.own_resume_is_output = Path(event["run"]), event.get("is_output", False)
+                self.own_checkpoint = Path(event["path"]) if event.get("path") else None
             case "crashed":
                 # The other ranks then fail on their lost connection, which is not the cause.
                 if self.error is None or (event["out_of_memory"] and not self.out_of_memory):

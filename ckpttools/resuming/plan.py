@@ -7,12 +7,14 @@ from pathlib import Path
 
 from ckpttools.errors import UnsupportedError
 from ckpttools.resuming.changes import Changes
-from ckpttools.resuming.choose import Choice, saved_in_any, support_for
+from ckpttools.resuming.choose import Choice, folder_now, saved_in_any, support_for
 from ckpttools.resuming.hook.paths import redirect_arguments
 from ckpttools.resuming.hook.settings import Settings
 from ckpttools.resuming.ranks import global_batch_to_keep, may_hide_ranks
 from ckpttools.resuming.record import Record
 from ckpttools.runs.file_saves import place_of
+from ckpttools.runs.find import find_saves
+from ckpttools.runs.frameworks.plain import PLAIN
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,13 @@ class Plan:
     def _moved(self, path: Path) -> Path:
         return self.output / path.relative_to(self.choice.run)
 
+    def _checkpoint_names(self) -> list[str]:
+        """Return the names under which the script may ask for the checkpoint. A loop may save one step twice."""
+        save = self.choice.checkpoint
+        own = find_saves(folder_now(self.output)) if save.framework == PLAIN.name and self.output.is_dir() else []
+        twins = (other.path for other in own if other.step == save.step)
+        return sorted({path.name for path in (*saved_in_any(self.record.earlier_runs), *twins)})
+
     def settings(self) -> Settings:
         save, changes = self.choice.checkpoint, self.changes
         ranks = self.world_size or 1
@@ -51,7 +60,7 @@ class Plan:
             auto=self.auto,
             run=str(self.output),
             earlier_runs=[str(run) for run in self.record.earlier_runs],
-            checkpoint_names=sorted({path.name for path in saved_in_any(self.record.earlier_runs)}),
+            checkpoint_names=self._checkpoint_names(),
             checkpoint=str(self.staged),
             tag_folder=str(self._moved(save.tag_folder)) if save.tag_folder else None,
             framework=save.framework,

@@ -68,6 +68,8 @@ def why_not_afresh(journal: Journal, saves: list[Path]) -> str | None:
         return "No good checkpoint is left to go back to."
     if last is None or last.attempt.outcome in ("interrupted", "crashed", "hung", "node_lost"):
         return None
+    if last.attempt.outcome == "finished" and not saves:  # The command has changed since.
+        return None
     if last.sudden_nan_step is not None and last.sudden_nan_step not in last.attempt.skipped_steps:
         return None
     return "No good checkpoint is left to go back to." if saves else "It saved no checkpoint to go back to."

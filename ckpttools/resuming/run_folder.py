@@ -78,7 +78,7 @@ def name_latest(tag_folder: Path) -> None:
     new.replace(latest)
 
 
-def carry_best_checkpoint(staged: Path, source: Path) -> None:
+def carry_best_checkpoint(staged: Path, source: Path, cwd: Path) -> None:
     """Link Trainer's best checkpoint too. It remembers that by path, and expects it in the folder that it rotates."""
     if staged.is_file() or not isinstance(named := trainer_state(folder_now(staged)).get("best_model_checkpoint"), str):
         return
@@ -90,7 +90,8 @@ def carry_best_checkpoint(staged: Path, source: Path) -> None:
         link_checkpoint(source.parent / name, staged.parent / name)
         older = staged.stat().st_mtime - 60  # Rotation goes by modification time.
         os.utime(staged.parent / name, (older, older))
-    state["best_model_checkpoint"] = str(staged.parent / name) if exists else None
+    elsewhere = str(cwd / named) if (cwd / named).is_dir() else None  # In the run that this one began from.
+    state["best_model_checkpoint"] = str(staged.parent / name) if exists else elsewhere
     (new := staged / f".{TRAINER_STATE}.tmp").write_bytes(json_bytes(state))
     new.replace(staged / TRAINER_STATE)
 

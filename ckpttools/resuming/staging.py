@@ -9,18 +9,20 @@ import filecmp
 import itertools
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, unquote
 
 from ckpttools.resuming import companions, run_folder
 from ckpttools.resuming.choose import folder_now
+from ckpttools.resuming.inherited import among
 from ckpttools.resuming.journal import SaveAt
 from ckpttools.resuming.plan import Plan
 from ckpttools.resuming.record import OWN_FOLDER
 from ckpttools.runs.find import find_saves
 from ckpttools.runs.frameworks.plain import PLAIN
+from ckpttools.wording import listed
 
 _WORK, _READY = Path(OWN_FOLDER, "staging"), Path(OWN_FOLDER, "staged")
 _LARGEST_LOG_BYTES = 50_000_000
@@ -47,9 +49,15 @@ class Aside:
         """Copy what the next launch may write over: logs, and a final model. The originals may be its inputs."""
         for file in (entry for entry in self.run.iterdir() if entry.is_file() and entry not in saves):
             status = file.stat()
-            if status.st_size <= _LARGEST_LOG_BYTES or status.st_mtime >= since:
+            if (status.st_size <= _LARGEST_LOG_BYTES or status.st_mtime >= since) and not self._has_a_copy(file):
                 self.path.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(file, self._place_of(file))
+
+    def _has_a_copy(self, file: Path) -> bool:
+        """Return True for weights that an earlier attempt's folder holds already."""
+        copies = (folder / file.name for folder in self.path.parent.glob("attempt-*"))
+        is_weights = file.suffix in companions.TENSOR_SUFFIXES
+        return is_weights and any(copy.is_file() and filecmp.cmp(file, copy) for copy in copies)
 
     def copy_logs(self) -> None:
         with suppress(OSError):
@@ -82,16 +90,29 @@ def saves_after(run: Path, step: int) -> set[SaveAt]:
     return {save for save in steps_of_saves(run).items() if save[1] > step}
 
 
-def stage(plan: Plan, aside: Aside, reshard: Callable[[Path, Path, int], None]) -> None:
+def stage(
+    plan: Plan,
+    aside: Aside,
+    reshard: Callable[[Path, Path, int], None],
+    others: Collection[str],
+    warn: Callable[[str], None],
+) -> None:
+    """`others` are the marks of the saves that another training left in the run."""
     source, staged, run = plan.choice.checkpoint.path, plan.staged, plan.output
     saves = steps_of_saves(run)
-    carried, too_late = _companions(plan)
-    aside.copy_loose_files(set(saves), source.stat().st_mtime)
+    needs = _companions(plan, others)
+    aside.copy_loose_files(set(saves) | needs.too_late, source.stat().st_mtime)
+    later = [path for path, step in saves.items() if step > plan.choice.checkpoint.step and path != staged]
     # Oldest first, since the newest one's log may be what condemns the others.
-    aside.take(path for path, step in saves.items() if step > plan.choice.checkpoint.step and path != staged)
-    aside.take(path for path in too_late if plan.choice.run == run)
-    for place, file in carried.items():
+    aside.take(path for path in later if path not in needs.unrelated)
+    aside.take(path for path in needs.too_late if plan.choice.run == run)
+    for place, file in needs.carried.items():
         _carry(file, run / place.relative_to(plan.choice.run), aside)
+    if needs.lost:
+        warn(
+            f"The script will not find {listed(needs.lost)}: written after step {plan.choice.checkpoint.step}, "
+            "and no earlier version is left."
+        )
     if source != staged and plan.choice.run == run:  # The hook kept this file when the script saved over it.
         aside.take([staged] if os.path.lexists(staged) else [])
         source.rename(staged)
@@ -104,23 +125,27 @@ def stage(plan: Plan, aside: Aside, reshard: Callable[[Path, Path, int], None]) 
             shutil.rmtree(run / _WORK, ignore_errors=True)
         aside.take([staged] if os.path.lexists(staged) else [])
         finish_staging(run)
-        run_folder.carry_best_checkpoint(staged, source)
+        run_folder.carry_best_checkpoint(staged, source, plan.record.cwd)
+    for link, name in needs.links.items():
+        _point(run / link.relative_to(plan.choice.run), name, aside)
     if tag_folder := plan.settings().tag_folder:
         run_folder.name_latest(Path(tag_folder))
 
 
-def _companions(plan: Plan) -> tuple[dict[Path, Path], set[Path]]:
-    """Return the files that a plain loop needs beside its checkpoint, by place, and the weights it must not find."""
+def _companions(plan: Plan, others: Collection[str]) -> companions.Needs:
     save, run = plan.choice.checkpoint, plan.choice.run
     if save.framework != PLAIN.name or save.path == run:
-        return {}, set()
+        return companions.Needs()
     saves = steps_of_saves(run)
-    too_late = companions.later_weights(save.path, saves)
-    if run != plan.output:
-        found = companions.companions_of(save.path, save.step, saves, run)
-        return {place: file for place, file in found.items() if too_late.isdisjoint((file, file.parent))}, too_late
-    earlier = companions.earlier_saves(save.path, save.step, saves)
-    return {place: file for place, file in earlier.items() if saves.get(place, 0) > save.step}, too_late
+    return companions.needs_of(save.path, save.step, saves, run, among(saves, others), in_place=run == plan.output)
+
+
+def _point(link: Path, name: str, aside: Aside) -> None:
+    if link.is_symlink() and link.resolve() == link.with_name(name):
+        return
+    aside.take([link] if os.path.lexists(link) else [])
+    aside.replaced.add(link)
+    link.symlink_to(name)
 
 
 def _carry(file: Path, place: Path, aside: Aside) -> None:
@@ -131,7 +156,8 @@ def _carry(file: Path, place: Path, aside: Aside) -> None:
     work.mkdir(parents=True, exist_ok=True)
     try:
         shutil.copyfile(file, work / file.name)
-        with suppress(OSError):  # A script may find its newest save by time. Bucket mounts cannot set that.
+        with suppress(OSError):  # A script may find its newest save by time. Bucket mounts can set neither of these.
+            (work / file.name).chmod(file.stat().st_mode & 0o777 | 0o200)
             os.utime(work / file.name, ns=(file.stat().st_atime_ns, file.stat().st_mtime_ns))
         aside.take([place] if os.path.lexists(place) else [])
         place.parent.mkdir(parents=True, exist_ok=True)

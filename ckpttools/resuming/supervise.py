@@ -19,7 +19,7 @@ from ckpttools.fixes import command
 from ckpttools.resuming import processes
 from ckpttools.resuming.choose import saved_in
 from ckpttools.resuming.hangs import HangWatch, keep_stacks
-from ckpttools.resuming.hook.settings import GRACE_VARIABLE
+from ckpttools.resuming.hook.settings import GRACE_VARIABLE, Settings
 from ckpttools.resuming.hook_folder import HookFolder
 from ckpttools.resuming.observed import Observed
 from ckpttools.resuming.processes import LAUNCH_VARIABLE, Family, send
@@ -131,7 +131,7 @@ def _ending_of_exit(launch: Launch, seen: Observed, status: int, *, was_stopped:
         )
     if not was_stopped and status and seen.error is None and _oom_kills() > oom_kills:
         return Ending("out_of_memory", "the kernel killed a process for lack of memory", status)
-    return _ending(seen, status)
+    return _ending(seen, status, launch.hook.settings)
 
 
 @contextmanager
@@ -330,7 +330,7 @@ def _require_hook_took_part(launch: Launch, seen: Observed, status: int) -> None
         seen.warn(f"{failure.message} It ran unwatched. {_KEEP_THE_HOOK}")
 
 
-def _ending(seen: Observed, status: int) -> Ending:
+def _ending(seen: Observed, status: int, settings: Settings) -> Ending:
     failed = bool(status) or seen.crashed_at is not None
     overflowed = failed and "loss scale" in (seen.error or "").lower()
     seen.death = seen.death or seen.watch.at_the_end(overflowed=overflowed)
@@ -343,10 +343,19 @@ def _ending(seen: Observed, status: int) -> Ending:
     if failed:
         cause = f"crashed ({seen.error})" if seen.error else "failed"
         return Ending("crashed", f"{cause}, with exit status {status}", status)
-    detail = "finished" if seen.last_step is None else f"finished at step {seen.last_step}"
+    return Ending("finished", _how_it_finished(seen, settings), 0)
+
+
+def _how_it_finished(seen: Observed, settings: Settings) -> str:
+    if seen.last_step is None:
+        is_idle = settings.checkpoint is not None and seen.training_since is None
+        return f"finished with no step left to train after step {settings.step}" if is_idle else "finished"
+    detail = f"finished at step {seen.last_step}"
+    if seen.planned_steps > seen.last_step:
+        detail += f" of {seen.planned_steps}"
     if rise := seen.watch.rise:
         detail += f" (but from step {rise.onset} on, {rise.message})"
-    return Ending("finished", detail, 0)
+    return detail
 
 
 def _oom_kills() -> int:

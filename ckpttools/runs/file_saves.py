@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -12,10 +13,15 @@ from ckpttools.formats.detect import read_torch_file
 from ckpttools.formats.scalars import scalar
 from ckpttools.formats.tree import SavedTensor, attributes_of, mapping_of
 from ckpttools.storage.catalog import Folder
+from ckpttools.storage.source import SourceFile
+from ckpttools.storage.text import read_text
 from ckpttools.wording import natural_order
 
 KEPT = ("_ckpt", "kept-v1")
 """Beside a save, this holds `N/NAME` for each earlier file of that name. N counts up."""
+COUNTED_STEPS = Path("_ckpt", "steps-v1")
+"""Beside saves that record no step, this holds those that the hook counted, by a digest of each file's end."""
+_END_BYTES = 65536
 STEP_KEYS = ("global_step", "global_steps", "step", "steps", "iter_num", "iteration", "iter")
 
 
@@ -63,6 +69,22 @@ def step_of(entries: dict[Any, Any]) -> int | None:
         counts = (scalar(mapping_of(state).get("step")) for state in states)
         return max((int(count) for count in counts if count and count < 1 << 60), default=None)
     return None
+
+
+def counted_step(run: Folder, file: SourceFile) -> int | None:
+    """Return the step at which the hook saw this file written, under whatever name."""
+    if not run.holds(run.path / COUNTED_STEPS):
+        return None
+    length = min(file.size, _END_BYTES)
+    digest = hashlib.sha256(file.read(file.size - length, length)).hexdigest()[:16]
+    with suppress(DamagedError):
+        steps = re.findall(rf"{digest} ([0-9]{{1,18}})\r?\n", read_text(run.catalog.file(run.path / COUNTED_STEPS)))
+        return int(steps[-1]) if steps else None
+    return None
+
+
+def epoch_of(entries: dict[Any, Any]) -> int | None:
+    return epoch if type(epoch := entries.get("epoch")) is int else None
 
 
 def series_of(name: str) -> str:

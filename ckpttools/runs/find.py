@@ -12,7 +12,7 @@ from typing import Any
 from ckpttools.errors import CkptError, DamagedError, NotFoundError, StorageError
 from ckpttools.layouts import Weights, find_weights
 from ckpttools.models.file_roles import FileRole, file_role, is_open_to_us, is_ordinary
-from ckpttools.runs.file_saves import entries_of, kept_folders, optimizer_in, series_of, step_of
+from ckpttools.runs.file_saves import counted_step, entries_of, epoch_of, kept_folders, optimizer_in, series_of, step_of
 from ckpttools.runs.framework import Framework, step_in, tags_among
 from ckpttools.runs.frameworks import FRAMEWORKS
 from ckpttools.runs.frameworks.deepspeed import DEEPSPEED
@@ -127,7 +127,9 @@ def _file_saves(run: Folder, *, admits_any_name: bool) -> list[Save]:
         framework = PLAIN if is_plain else _named_by(path.name)
         # A file that cannot be read is a save that was cut short, if others of its series are saves.
         if framework or (top is None and series_of(path.name) in whole):
-            step = step_in(path.name) or step_of(entries) or 0
+            recorded = step_of(entries)
+            counted = counted_step(run, run.catalog.file(path)) if is_plain and recorded is None else None
+            step = counted or step_in(path.name) or recorded or epoch_of(entries) or 0
             lacks_optimizer = _LIGHTNING_KEY in entries and "optimizer_states" not in entries
             save = Save(step, path, framework or PLAIN, lacks_optimizer=lacks_optimizer)
             saves.append(save if step or entries else replace(save, step=_step_of_unreadable(path, saves)))

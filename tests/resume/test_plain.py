@@ -1,6 +1,7 @@
 """Loops in plain torch that overwrite one file."""
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -124,3 +125,50 @@ def test_an_optimizer_never_goes_on_without_the_weights_of_its_step(rescued, tmp
     assert "weights" in result["error"]["message"]
     assert fingerprint(rescued / "out") == files
     assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "flags", "step"),
+    [
+        pytest.param((), ("--crash", 110, "--best", 2), 100, id="an older best copy"),
+        pytest.param(("--in-place",), ("--crash", 110, "--best", 5), 100, id="a best copy of the same step"),
+        pytest.param((), ("--nan", 79), 60, id="a rollback"),
+        pytest.param(("--in-place",), ("--nan", 79), 60, id="a rollback in place"),
+        pytest.param((), ("--crash", 110, "--link"), 100, id="a link"),
+        pytest.param(("--in-place",), ("--nan", 79, "--link"), 60, id="a link to a ruined save"),
+    ],
+)
+def test_a_loop_that_saves_only_its_epoch_goes_on_with_the_files_of_the_right_step(tmp_path, options, flags, step):
+    script = python("epochs", "--out", "out", *flags)
+
+    status, result = launch("run", "--auto", "--json", *options, "--", *script, cwd=tmp_path)
+
+    assert (status, [attempt["step"] for attempt in result["attempts"]]) == (0, [None, step])
+    assert result["attempts"][-1]["detail"] == "finished at step 120"
+    assert ckpttools.doctor(result["output"]).last_good.step == 120
+    assert torch.load(Path(result["output"], "ema.pt"))["weight"].isfinite().all()
+
+
+def test_saves_that_no_hook_has_counted_are_ordered_by_their_epoch(tmp_path):
+    model = torch.nn.Linear(4, 4)
+    state = {"model": model.state_dict(), "optimizer": torch.optim.SGD(model.parameters(), 0.1).state_dict()}
+    for name, epoch in (("checkpoint", 7), ("model_best", 2)):
+        torch.save({**state, "epoch": epoch}, tmp_path / f"{name}.pth.tar")
+
+    assert ckpttools.doctor(tmp_path).last_good.path.name == "checkpoint.pth.tar"
+
+
+def test_a_rollback_in_place_names_weights_that_cannot_go_back_and_leaves_another_models_save(tmp_path):
+    script, out = python("torch", *HEALTHY, "--resume", 1, "--style", "killed", "--output_dir", "out"), tmp_path / "out"
+    out.mkdir()
+    model = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": 99}, out / "resnet.pt")
+    launch("run", "--auto", "--max-attempts", 1, "--json", "--", *script, cwd=tmp_path)
+    torch.save(model.state_dict(), out / "swa.pt")
+
+    _, result = launch("resume", "out", "--in-place", "--step", 20, "--json", cwd=tmp_path)
+
+    assert any("will not find swa.pt" in warning for warning in result["warnings"])
+    assert sorted(path.name for path in out.glob("*.pt")) == ["ckpt.pt", "resnet.pt"]
+    assert len(list(out.glob("_ckpt/attempt-*/swa.pt"))) == 1

@@ -280,6 +280,90 @@ def test_other_settings_with_no_step_left_are_refused_each_time_and_more_steps_a
     assert job.launches() == [("out", 1, 1), ("out", 61, 1)]
 
 
+def test_other_settings_are_refused_also_where_steps_follow_a_finished_runs_last_save(job):
+    auto([*TRAIN, "--seed", "1", "--steps", "65"])
+
+    assert [refusal(auto, [*TRAIN, "--seed", "2", "--steps", "65"]) for _ in range(2)] == ["other_training"] * 2
+    assert auto([*TRAIN, "--seed", "2", "--steps", "80"]).outcome == "finished"
+    assert job.launches() == [("out", 1, 1), ("out", 61, 1)]
+
+
+def test_a_launch_with_no_step_left_says_so(job):
+    auto()
+
+    assert "no step left to train after step 60" in auto([*TRAIN, "--from_scratch"]).attempts[-1].detail
+
+
+def test_finished_training_without_a_save_is_not_trained_again_until_its_command_changes(job):
+    results = [auto([*TRAIN, "--steps", steps]) for steps in ("5", "5", "6")]
+
+    assert [result.attempts[-1].last_step for result in results] == [5, 5, 6]
+    assert len(job.launches()) == 2
+
+
+def test_finished_training_that_cannot_go_on_says_why(job):
+    auto()
+    for file in Path("out").glob("step_*/optimizer.bin"):
+        file.unlink()
+
+    assert refusal(auto, [*TRAIN, "--steps", "70"]) == "no_good_checkpoint"
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_new_training_in_a_deleted_folder_never_becomes_the_old_ones_resume(job, by_hand):
+    job.suffers(crash=[25])
+    auto(max_attempts=1 if by_hand else 2)
+    if by_hand:
+        ckpttools.resume("out", auto=True)
+    shutil.rmtree("out")
+    job.suffers(crash=[15])
+
+    first = auto(max_attempts=1)
+    result = ckpttools.resume("out", auto=True) if by_hand else auto()
+
+    assert ["went on in out-resume-1" in warning for warning in first.warnings] == [True]
+    assert result.exit_status == 0
+    assert job.launches()[2:] == [("out", 1, 1), ("out-resume-2" if by_hand else "out", 11, 1)]
+
+
+def test_resume_is_not_called_finished_once_its_run_was_trained_anew_without_ckpt(job):
+    shutil.copytree(os.environ["SAVE_TEMPLATE"], "out/step_50")
+    ckpttools.resume("out", TRAIN, auto=True)
+    ckpttools.resume("out", TRAIN, auto=True)
+    shutil.copytree(os.environ["SAVE_TEMPLATE"], "out/step_50", copy_function=shutil.copy, dirs_exist_ok=True)
+
+    ckpttools.resume("out", TRAIN, auto=True)
+
+    assert job.launches() == [("out-resume-1", 51, 1), ("out-resume-2", 51, 1)]
+
+
+def test_saves_after_the_one_that_the_script_chose_itself_are_not_gone_on_from(job):
+    for step in (10, 50):
+        shutil.copytree(os.environ["SAVE_TEMPLATE"], f"out/step_{step}")
+    job.suffers(crash=[15, 25])
+
+    auto([*TRAIN, "--from_step", "10"])
+
+    assert [launch[1] for launch in job.launches()] == [11, 11, 21]
+
+
+def test_save_that_appeared_between_two_runs_of_the_line_is_named(job):
+    job.suffers(requeue=[25])
+    auto()
+    shutil.copytree("out/step_20", "out/step_50")
+
+    assert ["did not see" in warning for warning in auto().warnings] == [True]
+
+
+def test_batch_script_does_not_take_over_a_run_that_is_only_loaded_from(job):
+    auto()
+    shutil.copytree("out/step_60", "base/step_60")
+
+    result = ckpttools.resume(None, [*SCRIPT, "--output_dir", "tuned", "--init", "base"], auto=True)
+
+    assert (result.output.name, os.listdir("base")) == ("tuned", ["step_60"])
+
+
 def test_fine_tuning_leaves_the_run_that_it_loads_from_alone(job):
     auto()
     before = fingerprint(Path("out"))

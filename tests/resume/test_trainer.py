@@ -156,3 +156,18 @@ def test_a_run_in_a_bucket_is_judged_there_and_only_the_chosen_checkpoint_is_dow
 
     _, again = launch("resume", f"{s3.url}/runs/old", "--json", "--auto", "--dry-run", *command, cwd=here)
     assert again["output"] == result["output"], "the same arguments go on in the same folder"
+
+
+def test_going_on_from_another_runs_checkpoint_takes_its_best_model_and_no_stale_save(tmp_path):
+    script = python("trainer", "--precision", "bf16", "--growth", 0, "--stop", 40)
+    base = OldRun.train(tmp_path, script).path
+    shutil.copytree(base / "checkpoint-40", tmp_path / "out/checkpoint-40")
+    state = base / "checkpoint-10/trainer_state.json"
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"best_model_checkpoint": "old/checkpoint-10"}))
+    flags = ("--resume", "old/checkpoint-10", "--fault", "kill", "--output_dir", "out")
+
+    status, result = launch("run", "--auto", "--json", "--", *script, *flags, cwd=tmp_path)
+
+    assert (status, [attempt["step"] for attempt in result["attempts"]]) == (0, [None, 20])
+    final = json.loads((tmp_path / "out-resume-1/checkpoint-40/trainer_state.json").read_text())
+    assert final["best_model_checkpoint"] == str(base / "checkpoint-10")

@@ -82,7 +82,7 @@ def patch_accelerator(module: Any, patches: Patches, session: Session) -> None:
         if input_dir and not session.in_trainer and not session.has_begun:
             session.progress.step = step_in_name(os.fspath(input_dir)) or 0
             session.rotation.note_loaded(input_dir, session.progress.step)
-        session.note_own_resume(run_around(input_dir) if input_dir else accelerator.project_dir)
+        session.note_own_resume(run_around(input_dir) if input_dir else accelerator.project_dir, input_dir)
         return result
 
 

@@ -129,7 +129,9 @@ def patch_engine(module: Any, patches: Patches, session: Session) -> None:
             result = original(engine, load_dir, *args, **kwargs)
             if engine.global_steps:
                 folder = os.path.realpath(load_dir)
-                session.note_own_resume(run_around(folder) if is_one_save(folder) else folder)
+                is_save = is_one_save(folder)
+                loaded = folder if is_save else result[0] and os.path.dirname(result[0])
+                session.note_own_resume(run_around(folder) if is_save else folder, loaded)
             return result
 
     if session.settings.changes_batch and session.settings.framework == "deepspeed":

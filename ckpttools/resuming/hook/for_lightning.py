@@ -198,7 +198,7 @@ def _watcher_class(callback_class: Any, session: Session) -> Any:
             session.progress.flush()
             # A callback may stop early for good, or to answer a notice.
             if self.is_watching and not (trainer.should_stop and session.notices.script_was_told):
-                session.note_end()
+                session.note_end(trainer.max_steps)
 
     return Watcher
 

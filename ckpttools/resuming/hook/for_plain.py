@@ -29,7 +29,8 @@ class PlainLoop:
         self._session = session
         self.is_off = False
         self.is_watched = False
-        self._own_resume: tuple[str, int] | None = None
+        self._own_resume: tuple[str, str] | None = None
+        self._own_resume_step = 0
         self._step = session.settings.step
         self._optimizer: Any = None
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -79,9 +80,9 @@ class PlainLoop:
                 self._end_step(scale_of_scaler(scaler))
             return result
 
-    def note_own_resume(self, run: str, step: int) -> None:
+    def note_own_resume(self, checkpoint: str, run: str, step: int) -> None:
         if not self._has_stepped:
-            self._own_resume = run, step
+            self._own_resume, self._own_resume_step = (run, checkpoint), step
             if is_named_as_output(os.path.realpath(run)):  # There may be no step left to name it at.
                 self._session.note_run(run)
 
@@ -131,7 +132,7 @@ class PlainLoop:
             # What an earlier optimizer did was not this training.
             self._optimizers.add(optimizer)
             self._optimizer = weakref.ref(optimizer)
-            self._step = self._own_resume[1] if self._own_resume else self._session.settings.step
+            self._step = self._own_resume_step if self._own_resume else self._session.settings.step
             self._unreported.clear()
 
     def _switch_off(self) -> None:
@@ -155,7 +156,7 @@ class PlainLoop:
         self.is_watched = True
         session.progress.step = self._unreported[0][0] - 1 if self._unreported else self._step
         if self._own_resume:
-            session.note_own_resume(self._own_resume[0])
+            session.note_own_resume(*self._own_resume)
         session.note_start(session.settings.precision or ("fp16" if self._is_scaled else "unknown"))
         session.before_update(None)
         self._report()

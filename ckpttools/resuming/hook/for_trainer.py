@@ -146,7 +146,7 @@ def patch_trainer(module: Any, patches: Patches, session: Session) -> None:
                 if not getattr(trainer.args, "auto_find_batch_size", False):
                     batch_sizes.append(trainer.args.train_batch_size)
                     until_first_step.callback(batch_sizes.clear)
-            watcher = watcher_class(trainer, until_first_step)
+            watcher = watcher_class(trainer, until_first_step, call.arguments["resume_from_checkpoint"])
             trainer.add_callback(watcher)
             whole_training.callback(trainer.remove_callback, watcher)
             whole_training.callback(setattr, session, "in_trainer", False)
@@ -166,7 +166,7 @@ def patch_trainer(module: Any, patches: Patches, session: Session) -> None:
                 result = _end_without_a_step(trainer)
             # A callback may stop early for good, or to answer a notice.
             if trainer.state.global_step >= trainer.state.max_steps or not session.notices.script_was_told:
-                session.note_end()
+                session.note_end(trainer.state.max_steps)
             returned.append(True)
             return result
 
@@ -313,7 +313,8 @@ def _wind_scheduler_forward(scheduler: Any, updates: int) -> None:
 
 def _watcher_class(callback_class: Any, session: Session) -> Any:
     class Watcher(callback_class):  # type: ignore[misc]
-        def __init__(self, trainer: Any, until_first_step: ExitStack) -> None:
+        def __init__(self, trainer: Any, until_first_step: ExitStack, resumes_from: Any) -> None:
+            self.resumes_from = resumes_from
             self.trainer = trainer
             self.until_first_step = until_first_step
             self.engine: Any = None
@@ -332,9 +333,12 @@ def _watcher_class(callback_class: Any, session: Session) -> Any:
             self.engine = getattr(self.trainer, "deepspeed", None)
             if session.resuming and self.engine is not None:
                 _wind_scheduler_forward(self.trainer.lr_scheduler, state.global_step - self.engine.skipped_steps)
-            if state.global_step:
-                session.note_own_resume(args.output_dir)
-                loaded = os.path.join(args.output_dir, f"checkpoint-{state.global_step}")
+            loaded = os.path.realpath(os.path.join(args.output_dir, f"checkpoint-{state.global_step}"))
+            is_elsewhere = (
+                isinstance(self.resumes_from, (str, os.PathLike)) and os.path.realpath(self.resumes_from) != loaded
+            )
+            if state.global_step and not is_elsewhere:
+                session.note_own_resume(args.output_dir, loaded)
                 session.rotation.note_loaded(loaded, state.global_step)
             session.note_start(self._precision(args))
 

@@ -49,7 +49,7 @@ def patch_saves(module: Any, saver_class: Any, patches: Patches, session: Sessio
             session.note_run(run)
             original(self, *args, **kwargs)
             if run and self.trainer.ckpt_path and is_within(os.path.realpath(self.trainer.ckpt_path), run):
-                session.note_own_resume(run)
+                session.note_own_resume(run, self.trainer.ckpt_path)
 
     @patches.around(saver_class, "_remove_checkpoint", "filepath")
     def remove_checkpoint(original: Function, saver: Any, trainer: Any, filepath: str) -> None:

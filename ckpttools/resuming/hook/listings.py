@@ -10,7 +10,7 @@ from typing import Any, Iterator
 from .patching import Function
 
 _OWN_FOLDER = "_ckpt"
-_OWN_FILES = ("lock", "run.json", "journal.json", "kept-v1")
+_OWN_FILES = ("lock", "run.json", "journal.json", "kept-v1", "steps-v1")
 
 
 def hide_own_folder() -> None:

@@ -9,11 +9,12 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from .counted_steps import counted_step, note_step
 from .for_plain import PlainLoop
 from .kept import KeptSaves, series_of
 from .patching import Call, Function, Patches
 from .paths import in_new_run, is_one_save, is_within, run_around
-from .session import Session
+from .session import Session, rank_and_world_size
 
 STEP_KEYS = ("global_step", "global_steps", "step", "steps", "iter_num", "iteration", "iter")
 """Doctor's, so that both count the same steps."""
@@ -34,7 +35,8 @@ def patch_plain(torch: Any, patches: Patches, session: Session) -> None:
         state = original(f, *args, **kwargs)
         path = None if loop.is_off else _path_of(f)
         if path is not None and _optimizer_in(state) is not None:
-            loop.note_own_resume(_save_and_run(path)[1], _step_in(state))
+            epoch = state.get("epoch") if type(state.get("epoch")) is int else 0
+            loop.note_own_resume(*_save_and_run(path), _step_in(state) or counted_step(path) or epoch)
         return state
 
 
@@ -46,6 +48,7 @@ class _Saves:
         self._newest: tuple[str, str] | None = None
         """The last save's path as the script named it, and as it was written."""
         self._follows_renames = False
+        self._last_save = session.settings.checkpoint
 
     def save(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         session = self._session
@@ -64,18 +67,27 @@ class _Saves:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
         is_watched = has_optimizer and self._loop.confirm()
         if has_optimizer and (is_watched or session.resuming):
-            self._newest = asked, path
+            self._newest, self._last_save = (asked, path), path
             self._follow_renames()
         if not is_watched:
-            return call()
+            return self._keep_and_save(path, call) if is_by_name and self._is_beside_the_saves(path) else call()
         checkpoint, run = _save_and_run(path)
         with session.saving(checkpoint, run, on_all_ranks=False):
             if checkpoint != path:
                 return call()
             if not is_by_name:
                 session.warn(f"The script opens {path} itself, so ckpt cannot keep a save that this overwrites.")
-                return call()
-            return self._keep_and_save(path, call)
+            result = self._keep_and_save(path, call) if is_by_name else call()
+            if not _step_in(call.arguments["obj"]):
+                note_step(path, session.progress.step)
+            return result
+
+    def _is_beside_the_saves(self, path: str) -> bool:
+        """Such a file, like averaged weights, may have to go back with its save."""
+        save = self._last_save
+        if save is None or not self._loop.is_watched or self._loop.is_off or rank_and_world_size()[0]:
+            return False
+        return _save_and_run(save)[0] == save and os.path.dirname(path) == os.path.dirname(save)
 
     def _keep_and_save(self, path: str, save: Call) -> Any:
         place = self._kept.keep(path)
@@ -195,7 +207,7 @@ def _place_now(path: str, session: Session) -> str | None:
 def _in_checkpoint(path: str, session: Session) -> str | None:
     """The file of the chosen checkpoint that stands for `path`, if that is any checkpoint's."""
     checkpoint = str(session.settings.checkpoint)
-    if is_within(path, checkpoint):
+    if is_within(path, checkpoint) or os.path.realpath(path) == checkpoint:
         return path
     save, inside = os.path.split(path) if os.path.isdir(checkpoint) else (path, "")
     name, chosen = os.path.basename(save), os.path.basename(checkpoint)

@@ -20,7 +20,7 @@ from .progress import Progress
 from .pulse import Pulse
 from .rotation import Rotation
 from .settings import EVENTS_FOLDER, RANKS_FOLDER, Settings
-from .training_settings import as_text
+from .training_settings import as_text, sets_the_length
 
 __all__ = ["Session", "rank_and_world_size"]
 
@@ -131,8 +131,8 @@ class Session:
             self.refuse(
                 "not_resumed",
                 f"The script began to train without loading the state of step {self.settings.step}.{instead}",
-                "Add the script's own flag for resuming to the command after `--`; "
-                "it may name any checkpoint of the run.",
+                "The command after `--` needs the script's own flag for resuming, and that must name a checkpoint of "
+                "this run, not of another. For a new experiment, name a new output folder.",
             )
 
     def before_update(self, micro_batch: int | None) -> None:
@@ -195,6 +195,8 @@ class Session:
         if not self.claim_training():
             return
         self.require_loaded()
+        if rank_and_world_size()[0] == 0:
+            self._require_same_training_if_finished()
         if self.settings.gradient_checkpointing and not self.can_checkpoint_activations:
             message = "The model has no gradient checkpointing to turn on."
             self.refuse("no_gradient_checkpointing", message, "Leave out `--gradient-checkpointing`.")
@@ -238,7 +240,7 @@ class Session:
         """Name the run folder as early as it is known. A first launch waits here until it may use that folder."""
         wait_at_gate(self.folder, run)
 
-    def note_own_resume(self, run: Any) -> None:
+    def note_own_resume(self, run: Any, checkpoint: Any = None) -> None:
         """On a first launch, the script went on from a checkpoint in `run` by itself. That may be another's run."""
         if run is None or self.resuming:
             return
@@ -246,7 +248,7 @@ class Session:
         is_output = self.in_trainer or is_named_as_output(run)
         wait_at_gate(self.folder, run, is_output=is_output)
         if rank_and_world_size()[0] == 0:
-            self.emit("own_resume", run=run, is_output=is_output)
+            self.emit("own_resume", run=run, is_output=is_output, path=checkpoint and os.path.realpath(checkpoint))
 
     def wants_save(self, *, saves_itself: bool = False) -> bool:
         """Call on every rank after each step. If true, save now; the process then ends at the next update, if it is to.
@@ -279,29 +281,38 @@ class Session:
         if rank_and_world_size()[0] == 0:
             self.emit("settings", settings=as_text({**self.arguments, **settings}))
 
+    def _changed_settings(self) -> list[str]:
+        before, now = self.settings.earlier_settings or {}, as_text({**self.arguments, **self._noted_settings})
+        return [name for name in sorted(before) if now.get(name, before[name]) != before[name]]
+
     def _require_same_training_if_idle(self) -> None:
         """With no step trained, the script would pass the old weights off as the result of the new settings."""
-        if not self.loaded or self._idle_pid != os.getpid() or rank_and_world_size()[0] != 0:
-            return
-        before, now = self.settings.earlier_settings or {}, as_text({**self.arguments, **self._noted_settings})
-        if changed := [name for name in sorted(before) if now.get(name, before[name]) != before[name]]:
+        if self.loaded and self._idle_pid == os.getpid() and rank_and_world_size()[0] == 0:
+            self._refuse_other_training(f"this command has no step left to train after its step {self.settings.step}")
+
+    def _require_same_training_if_finished(self) -> None:
+        """The few steps after a finished training's last save make no new experiment either."""
+        if self.settings.had_finished and not any(map(sets_the_length, self._changed_settings())):
+            self._refuse_other_training("that training has finished")
+
+    def _refuse_other_training(self, why: str) -> None:
+        if changed := self._changed_settings():
             self.refuse(
                 "other_training",
-                f"{self.settings.run} holds a training with other settings ({', '.join(changed)}), "
-                f"and this command has no step left to train after its step {self.settings.step}.",
+                f"{self.settings.run} holds a training with other settings ({', '.join(changed)}), and {why}.",
                 "For a new experiment, name a new output folder. "
-                "To go on from this one's weights, use `ckpt resume` with the command after `--`.",
+                "To go on from this one's weights, also raise the number of steps or epochs.",
             )
 
-    def note_end(self) -> None:
-        """The training ran to its own last step."""
+    def note_end(self, planned_steps: int = 0) -> None:
+        """The training ran to its own last step, which an early stop puts before the planned one."""
         if self.is_alone or self.has_finished:
             return
         self._require_same_training_if_idle()
         self.has_finished = True
         self.progress.flush()
         self.claim.finish()
-        self.emit("last_step")
+        self.emit("last_step", planned_steps=planned_steps)
         self.stop_watching()
         self.rotation.finish()
 

@@ -45,6 +45,8 @@ class Settings(NamedTuple):
     """Known to be good at the launch, so rotation spares it until a newer one is."""
     earlier_settings: dict[str, str] | None = None
     """What decided the training so far. A launch that differs in these is refused if it has no step left."""
+    had_finished: bool = False
+    """Then such a launch is refused also with steps left, unless it changes the training's length."""
 
     @property
     def changes_batch(self) -> bool:

@@ -19,12 +19,17 @@ _SECRET_OR_PASSING = re.compile(
 )
 # Addresses with credentials, dates and times, and the scratch folders of one job.
 _SECRET_OR_PASSING_VALUE = re.compile(r"://.*[@?]|\bhf_\w{20}|\d{4}-?\d\d-?\d\d[-_T/ ]\d\d|^/(tmp|dev/shm)/.*\d{4}")
+_SETS_THE_LENGTH = re.compile(r"^(?!.*(warmup|accumulation|decay)).*(steps|epochs?|iters)$")
 _LONGEST_VALUE = 200
 
 
 def deciding(arguments: dict[str, Any]) -> dict[str, Any]:
     """Those of a script's arguments whose names say that they matter. A name that says nothing may hold a secret."""
     return {name: value for name, value in arguments.items() if _DECIDES.search(str(name).lower())}
+
+
+def sets_the_length(name: str) -> bool:
+    return bool(_SETS_THE_LENGTH.search(name.lower()))
 
 
 def as_text(settings: dict[str, Any]) -> dict[str, str]:

@@ -54,6 +54,7 @@ if options.loop == "trainer":
         learning_rate=toy.RATE,
         per_device_train_batch_size=toy.BATCH // 2,
         save_steps=toy.SAVE_EVERY,
+        optim="adamw_torch",  # The fused one fails under FSDP1's loss scaler.
         report_to=[],
         disable_tqdm=True,
         use_cpu=is_on_cpu,

@@ -3,7 +3,7 @@ import transformers
 
 import toy
 
-options = toy.arguments("--zero", "--keep", "--lora")
+options = toy.arguments("--zero", "--keep", "--lora", "--resume")
 needs_use_cpu = options.precision == "bf16" and not options.zero and not torch.cuda.is_available()
 use_cpu = "use_cpu" if hasattr(transformers.TrainingArguments, "use_cpu") else "no_cuda"
 args = transformers.TrainingArguments(
@@ -68,4 +68,4 @@ model = language_model_with_lora() if options.lora else toy.Larger(options)
 trainer = transformers.Trainer(model=model, args=args, train_dataset=data, callbacks=[Steps()])
 if not options.zero:
     toy.use_fp16_on_cpu(trainer.accelerator)
-trainer.train()
+trainer.train(options.resume)

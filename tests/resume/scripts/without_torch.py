@@ -19,6 +19,7 @@ parser.add_argument("--output_dir", default=os.environ.get("OUT"))
 parser.add_argument("--steps", type=int, default=60)
 parser.add_argument("--seed")
 parser.add_argument("--init")
+parser.add_argument("--from_step", type=int)
 parser.add_argument("--from_scratch", action="store_true")
 parser.add_argument("--master_port")
 parser.add_argument("--nnodes", type=int, default=1)
@@ -56,6 +57,9 @@ session.note_run(run)
 step = max((int(path.name[5:]) for path in run.glob("step_*")), default=0)
 if options.from_scratch and settings.checkpoint is None:
     step = 0
+if options.from_step and settings.checkpoint is None:
+    step = options.from_step
+    session.note_own_resume(run, run / f"step_{step}")
 assert settings.checkpoint in (None, str(run / f"step_{step}")), "a later save was left in the run"
 if options.node_rank:
     Path(session.folder, "ranks", str(options.node_rank)).write_text(f"{os.uname().nodename} {os.getpid()}")
@@ -89,7 +93,9 @@ while step < options.steps:
         os._exit(99)
     if step % 10 == 0:
         with session.saving(str(run / f"step_{step}"), str(run)):
-            shutil.copytree(os.environ["SAVE_TEMPLATE"], run / f"step_{step}")
+            shutil.copytree(
+                os.environ["SAVE_TEMPLATE"], run / f"step_{step}", copy_function=shutil.copy, dirs_exist_ok=True
+            )
 (run / "final").write_text("ruined" if is_ruined else "sound")
 session.note_end()
 if not is_ruined:
