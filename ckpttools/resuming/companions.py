@@ -31,28 +31,36 @@ class Needs:
     too_late: set[Path] = field(default_factory=set)
     """Tensor files that are no saves, and that the script must not find."""
     lost: list[str] = field(default_factory=list)
-    """The names of those that have no earlier version."""
+    """The names of the later files that have no earlier version."""
+    cut_short: list[str] = field(default_factory=list)
+    """The names of the files whose version for this save cannot be read, so that another stands in."""
     unrelated: set[Path] = field(default_factory=set)
     """Another training's saves under names of their own, which are in nobody's way."""
 
 
 def needs_of(chosen: Path, step: int, saves: dict[Path, int], run: Path, others: set[Path], *, in_place: bool) -> Needs:
     """`others` are the saves that another training left in the run."""
-    too_late = _later_weights(chosen, saves) | _later_tensor_files(chosen, step, saves)
+    numbered = _later_weights(chosen, saves)
+    too_late = numbered | _later_tensor_files(chosen, step, saves)
     links = _links_to_saves(chosen, step, saves)
+    unrelated = {save for save in others if save.is_file() and series_of(save.name) != series_of(chosen.name)}
+    versions, cut_short = _companions_of(chosen, step, saves, run)
     found = {
         place: file
-        for place, file in _companions_of(chosen, step, saves, run).items()
+        for place, file in versions.items()
         if too_late.isdisjoint((file, file.parent)) and place not in links
     }
-    lost = {place_of(file).name for file in too_late} - {place.name for place in found}
-    lost_names = sorted(name for name in lost if all(series_of(name) != series_of(place.name) for place in found))
+    # Such as model_best.pt. Later numbered saves are missed by nobody.
+    named_saves = {
+        save for save, at in saves.items() if at > step and save.is_file() and not re.search("[0-9]", save.name)
+    }
+    withheld = {place_of(file) for file in (too_late | named_saves) - numbered - unrelated}
+    lost = sorted(place.name for place in withheld - {*found, *links, place_of(chosen)})
     if in_place:
-        found = {place: file for place, file in found.items() if place in too_late or saves.get(place, 0) > step}
+        found = {place: file for place, file in found.items() if file != place and saves.get(place, step + 1) > step}
     elif (counted := place_of(chosen).parent / COUNTED_STEPS).is_file():
         found[counted] = counted
-    unrelated = {save for save in others if save.is_file() and series_of(save.name) != series_of(chosen.name)}
-    return Needs(found, links, too_late, lost_names, unrelated)
+    return Needs(found, links, too_late, lost, cut_short, unrelated)
 
 
 def _later_weights(chosen: Path, saves: dict[Path, int]) -> set[Path]:
@@ -108,12 +116,17 @@ def _end_of_its_time(chosen: Path, step: int, saves: dict[Path, int]) -> float:
     return written + min((min(later) - written) / 2, _LONGEST_SAVE_SECONDS) if later else float("inf")
 
 
-def _companions_of(chosen: Path, step: int, saves: dict[Path, int], run: Path) -> dict[Path, Path]:
-    """Return, by place, what the script had written by `step`. What came later may be ruined."""
-    until = _end_of_its_time(chosen, step, saves)
+def _companions_of(chosen: Path, step: int, saves: dict[Path, int], run: Path) -> tuple[dict[Path, Path], list[str]]:
+    """Return, by place, what the script had written by `step`, and the names for which another version stands in."""
+    until, written = _end_of_its_time(chosen, step, saves), chosen.stat().st_mtime
     loose = [file for folder in {run, place_of(chosen).parent} for file in _loose_files(folder, saves)]
-    loose.sort(key=lambda file: file.stat().st_mtime)
-    found = {place_of(file): file for file in loose if file.stat().st_mtime <= until}
+    versions: dict[Path, list[Path]] = {}
+    # A kill can fall between the files of one save, so the newest version need not be the chosen save's.
+    for file in sorted(loose, key=lambda file: abs(file.stat().st_mtime - written)):
+        if file.stat().st_mtime <= until:
+            versions.setdefault(place_of(file), []).append(file)
+    found = {place: _first_whole(files) for place, files in versions.items()}
+    cut_short = sorted(place.name for place, file in found.items() if file != versions[place][0])
     found |= _earlier_saves(chosen, step, saves)
     series, spent, taken = set(), 0, {}
     for place, file in sorted(found.items(), key=lambda item: item[1].stat().st_mtime, reverse=True):
@@ -123,7 +136,14 @@ def _companions_of(chosen: Path, step: int, saves: dict[Path, int], run: Path) -
         spent += file.stat().st_size if is_older else 0
         if not is_older or spent <= _OLDER_NUMBERED_BYTES:
             taken[place] = file
-    return taken
+    return taken, cut_short
+
+
+def _first_whole(versions: list[Path]) -> Path:
+    whole = (
+        file for file in versions if len(versions) == 1 or entries_of(folder_now(file.parent), file.name) is not None
+    )
+    return next(whole, versions[0])
 
 
 def _loose_files(folder: Path, saves: dict[Path, int]) -> Iterator[Path]:

@@ -7,9 +7,9 @@ from dataclasses import replace
 from ckpttools.health.report import TRAINING_FAULTS, RunReport, errors_in
 from ckpttools.resuming.changes import Changes
 from ckpttools.resuming.journal import Launched
-from ckpttools.resuming.watch import RELAPSE_STEPS
 
 NUMERICAL = ("loss_scale", "nan_loss", "diverged")
+_SAME_DIVERGENCE_STEPS = 1000
 
 
 def died_of_numerics(report: RunReport) -> bool:
@@ -29,7 +29,7 @@ def after_fp32_did_not_help(changes: Changes, launches: list[Launched]) -> Chang
     alike = [
         launched.attempt.changes
         for launched in launches
-        if launched.death == "diverged" and abs((launched.attempt.last_step or 0) - end) <= RELAPSE_STEPS
+        if launched.death == "diverged" and abs((launched.attempt.last_step or 0) - end) <= _SAME_DIVERGENCE_STEPS
     ]
     in_fp32 = [tried.precision == "fp32" for tried in alike]
     if launches[-1].death != "diverged" or in_fp32[0] or not any(in_fp32):

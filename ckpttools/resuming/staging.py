@@ -109,10 +109,13 @@ def stage(
     for place, file in needs.carried.items():
         _carry(file, run / place.relative_to(plan.choice.run), aside)
     if needs.lost:
+        holder = aside.path if plan.choice.run == run else plan.choice.run
         warn(
-            f"The script will not find {listed(needs.lost)}: written after step {plan.choice.checkpoint.step}, "
-            "and no earlier version is left."
+            f"The script will not find {listed(needs.lost)}: written after step {plan.choice.checkpoint.step}, and "
+            f"ckpt has no earlier version. The later one is in {holder}."
         )
+    if needs.cut_short:
+        warn(f"{listed(needs.cut_short)} cannot be read, so the script gets the version of another step.")
     if source != staged and plan.choice.run == run:  # The hook kept this file when the script saved over it.
         aside.take([staged] if os.path.lexists(staged) else [])
         source.rename(staged)

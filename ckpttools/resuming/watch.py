@@ -20,8 +20,7 @@ _NAN_AT_THE_END = 3
 _QUIET_STEPS, _COLLAPSE_FACTOR, _HIGHEST_REFERENCE = 10, 256, 65536.0
 _STEPS_PER_POINT, _RECENT_POINTS, _OLDER_POINTS = 5, 500, 500
 _FEWEST_POINTS_TO_STOP, _POINTS_TO_TELL, _POINTS_TO_ACCEPT = 8, 40, 200
-RELAPSE_STEPS = _POINTS_TO_ACCEPT * _STEPS_PER_POINT
-"""A divergence this near to an earlier launch's is taken for the same one."""
+_RELAPSE_STEPS = 200
 _RECOVERING_SHARE, _GAP_TO_CLOSE = 0.98, 0.2
 _NEW_LEVELS_KEPT = 100
 
@@ -195,7 +194,7 @@ class Watch:
         lasted = len(losses) - rise.onset
         self.rise = Rise(*_dated(rise, steps), has_lasted=lasted >= _POINTS_TO_TELL)
         # A run that has diverged here before is known not to be healthy, and a remedy often only softens the blow.
-        is_relapse = self.diverged_at is not None and abs(self.rise.onset - self.diverged_at) <= RELAPSE_STEPS
+        is_relapse = self.diverged_at is not None and abs(self.rise.onset - self.diverged_at) <= _RELAPSE_STEPS
         # A climb that takes longer may be a curriculum.
         first = max(since, len(losses) - _POINTS_TO_ACCEPT)
         divergence = find_divergence(losses, FOR_A_SAVE if is_relapse else FOR_A_STOP, first)

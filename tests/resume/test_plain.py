@@ -135,6 +135,8 @@ def test_an_optimizer_never_goes_on_without_the_weights_of_its_step(rescued, tmp
         pytest.param((), ("--nan", 79), 60, id="a rollback"),
         pytest.param(("--in-place",), ("--nan", 79), 60, id="a rollback in place"),
         pytest.param((), ("--crash", 110, "--link"), 100, id="a link"),
+        pytest.param((), ("--kill", 4), 60, id="a kill between the files"),
+        pytest.param(("--in-place",), ("--cut", 4), 60, id="a kill within a file"),
         pytest.param(("--in-place",), ("--nan", 79, "--link"), 60, id="a link to a ruined save"),
     ],
 )
@@ -146,7 +148,15 @@ def test_a_loop_that_saves_only_its_epoch_goes_on_with_the_files_of_the_right_st
     assert (status, [attempt["step"] for attempt in result["attempts"]]) == (0, [None, step])
     assert result["attempts"][-1]["detail"] == "finished at step 120"
     assert ckpttools.doctor(result["output"]).last_good.step == 120
-    assert torch.load(Path(result["output"], "ema.pt"))["weight"].isfinite().all()
+    assert torch.load(Path(result["output"], "ema_0.9.pt"))["weight"].isfinite().all()
+
+
+def test_a_best_copy_that_a_rollback_withholds_is_named(tmp_path):
+    script = python("epochs", "--out", "out", "--nan", 79, "--best", 4)
+
+    _, result = launch("run", "--auto", "--json", "--", *script, cwd=tmp_path)
+
+    assert ["will not find model_best.pt:" in warning for warning in result["warnings"]].count(True) == 1
 
 
 def test_saves_that_no_hook_has_counted_are_ordered_by_their_epoch(tmp_path):

@@ -13,6 +13,7 @@ from ckpttools.resuming.choose import locate_run
 from ckpttools.resuming.command import stated_rank_count
 from ckpttools.resuming.hook.paths import is_one_save, redirect_arguments, run_around
 from ckpttools.resuming.hook.settings import Settings
+from ckpttools.resuming.hook.training_settings import deciding, sets_the_length
 from ckpttools.resuming.watch import Watch
 
 
@@ -78,13 +79,13 @@ def test_rise_right_after_a_rollback_is_measured_against_the_run_before():
     assert any(again.see(step, 3.0, None) for step in range(301, 400))
 
 
-@pytest.mark.parametrize(("second_rise", "is_stopped"), [(320, True), (1500, False)])
+@pytest.mark.parametrize(("second_rise", "is_stopped"), [(320, True), (700, False)])
 def test_the_bar_is_lower_only_near_an_earlier_divergence(second_rise, is_stopped):
     watch = Watch()
     assert any(watch.see(step, learning(step) if step < 300 else 3, None) for step in range(1, 400))
     again = watch.rolled_back(200).rolled_back(200)
 
-    deaths = [again.see(step, learning(step) if step < second_rise else 0.75, None) for step in range(201, 2000)]
+    deaths = [again.see(step, learning(step) if step < second_rise else 0.75, None) for step in range(201, 1200)]
 
     assert any(deaths) == is_stopped
     assert again.rise is not None
@@ -190,3 +191,10 @@ def test_a_loss_that_rises_by_design_can_be_left_alone(monkeypatch, setting, is_
     deaths = [watch.see(step, 0.3 + 2 / step + 3 * (step > 300), None) for step in range(1, 600)]
 
     assert any(deaths) == is_stopped
+
+
+def test_names_that_set_a_trainings_length_are_recorded_and_told_from_its_schedule():
+    lengths = ["epoch_num", "total_steps", "num_train_epochs", "max_iter", "num_iterations", "hparams.max_epochs"]
+
+    assert list(filter(sets_the_length, [*lengths, "lr_steps", "warmup_steps", "lr_decay_iters"])) == lengths
+    assert list(deciding(dict.fromkeys(lengths))) == lengths

@@ -27,8 +27,11 @@ class KeptSaves:
     def note_written(self, path: str) -> None:
         self._steps[path] = self._session.progress.step
 
-    def keep(self, path: str, *, by_link: bool = False) -> str | None:
-        """Move the save aside and return its new place. A link will do if it is replaced rather than written into."""
+    def keep(self, path: str, *, by_link: bool = False, by_name: bool = False) -> str | None:
+        """Move the save aside and return its new place. A link will do if it is replaced rather than written into.
+
+        With `by_name`, names that differ in their digits are no series, as for averages of two decays.
+        """
         # A script that saves through a link means to reach the file behind it.
         is_linked = os.path.islink(path) or (os.path.isfile(path) and os.stat(path).st_nlink > 1 and not by_link)
         if is_linked or not (os.path.isfile(path) or os.path.isdir(path)):
@@ -39,7 +42,8 @@ class KeptSaves:
             numbers = sorted(int(name) for name in os.listdir(home) if name.isdigit()) if os.path.isdir(home) else []
             holders = [os.path.join(home, str(number)) for number in numbers]
             earlier = [os.path.join(holder, old) for holder in holders for old in os.listdir(holder)]
-            self._drop([old for old in earlier if series_of(os.path.basename(old)) == series_of(name)], path)
+            kind = (lambda name: name) if by_name else series_of
+            self._drop([old for old in earlier if kind(os.path.basename(old)) == kind(name)], path)
             if shutil.disk_usage(folder).free < 2 * _size_of(path):
                 self._session.warn(f"The disk is too full for ckpt to keep earlier saves in {folder}.")
                 return None

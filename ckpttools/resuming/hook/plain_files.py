@@ -70,7 +70,8 @@ class _Saves:
             self._newest, self._last_save = (asked, path), path
             self._follow_renames()
         if not is_watched:
-            return self._keep_and_save(path, call) if is_by_name and self._is_beside_the_saves(path) else call()
+            is_kept = is_by_name and self._is_beside_the_saves(path)
+            return self._keep_and_save(path, call, by_name=True) if is_kept else call()
         checkpoint, run = _save_and_run(path)
         with session.saving(checkpoint, run, on_all_ranks=False):
             if checkpoint != path:
@@ -89,8 +90,8 @@ class _Saves:
             return False
         return _save_and_run(save)[0] == save and os.path.dirname(path) == os.path.dirname(save)
 
-    def _keep_and_save(self, path: str, save: Call) -> Any:
-        place = self._kept.keep(path)
+    def _keep_and_save(self, path: str, save: Call, *, by_name: bool = False) -> Any:
+        place = self._kept.keep(path, by_name=by_name)
         try:
             result = save()
         except BaseException as error:

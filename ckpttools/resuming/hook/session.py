@@ -301,7 +301,7 @@ class Session:
                 "other_training",
                 f"{self.settings.run} holds a training with other settings ({', '.join(changed)}), and {why}.",
                 "For a new experiment, name a new output folder. "
-                "To go on from this one's weights, also raise the number of steps or epochs.",
+                "To go on from this one's weights, use `ckpt resume` with a command that has more steps after `--`.",
             )
 
     def note_end(self, planned_steps: int = 0) -> None:

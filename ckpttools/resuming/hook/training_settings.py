@@ -19,13 +19,19 @@ _SECRET_OR_PASSING = re.compile(
 )
 # Addresses with credentials, dates and times, and the scratch folders of one job.
 _SECRET_OR_PASSING_VALUE = re.compile(r"://.*[@?]|\bhf_\w{20}|\d{4}-?\d\d-?\d\d[-_T/ ]\d\d|^/(tmp|dev/shm)/.*\d{4}")
-_SETS_THE_LENGTH = re.compile(r"^(?!.*(warmup|accumulation|decay)).*(steps|epochs?|iters)$")
+_SETS_THE_LENGTH = re.compile(
+    r"(^|\.)((max|num|n|total|train|training)_)*(steps?|epochs?|iters?|iterations|updates)(_num)?$"
+)
 _LONGEST_VALUE = 200
 
 
 def deciding(arguments: dict[str, Any]) -> dict[str, Any]:
     """Those of a script's arguments whose names say that they matter. A name that says nothing may hold a secret."""
-    return {name: value for name, value in arguments.items() if _DECIDES.search(str(name).lower())}
+    return {
+        name: value
+        for name, value in arguments.items()
+        if _DECIDES.search(str(name).lower()) or sets_the_length(str(name))
+    }
 
 
 def sets_the_length(name: str) -> bool:

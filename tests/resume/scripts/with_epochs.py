@@ -11,11 +11,11 @@ import torch
 parser = argparse.ArgumentParser()
 parser.add_argument("--out", type=Path)
 parser.add_argument("--link", action="store_true", help="number the saves, and point checkpoint.pt at the newest")
-for name in ("crash", "nan", "best"):
+for name in ("crash", "nan", "best", "kill", "cut"):
     parser.add_argument(f"--{name}", type=int)
 options = parser.parse_args()
 options.out.mkdir(exist_ok=True)
-newest, average = options.out / "checkpoint.pt", options.out / "ema.pt"
+newest, averages = options.out / "checkpoint.pt", [options.out / f"ema_{decay}.pt" for decay in (0.9, 0.99)]
 torch.manual_seed(0)
 model, inputs, start = torch.nn.Linear(8, 1), torch.randn(64, 8), 0
 optimizer = torch.optim.SGD(model.parameters(), 0.005, momentum=0.9)
@@ -24,7 +24,7 @@ if newest.exists():
     model.load_state_dict(saved["model"])
     optimizer.load_state_dict(saved["optimizer"])
     start = saved["epoch"]
-    assert torch.load(average)["epoch"] == start
+    assert [torch.load(path)["epoch"] for path in averages] == [start, start]
 for epoch in range(start + 1, 7):
     for step in range(epoch * 20 - 19, epoch * 20 + 1):
         if step == options.crash and not start:
@@ -34,6 +34,12 @@ for epoch in range(start + 1, 7):
         optimizer.zero_grad()
     time.sleep(0.3)
     state = {"epoch": epoch, "model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    for path in averages:
+        torch.save({"epoch": epoch, **model.state_dict()}, path)
+    if epoch in (options.kill, options.cut) and not start:
+        if options.cut:
+            os.truncate(averages[-1], 100)
+        os.kill(os.getpid(), 9)
     if options.link:
         torch.save(state, options.out / f"after{epoch}.pt")
         if newest.is_symlink():
@@ -41,6 +47,5 @@ for epoch in range(start + 1, 7):
         os.symlink(f"after{epoch}.pt", newest)
     else:
         torch.save(state, newest)
-    torch.save({"epoch": epoch, **model.state_dict()}, average)
     if epoch == options.best:
         shutil.copyfile(newest, options.out / "model_best.pt")
