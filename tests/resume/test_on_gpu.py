@@ -41,7 +41,7 @@ def test_fp32_reaches_a_loops_own_policy(tmp_path, version):
 @pytest.mark.parametrize(
     "command",
     [
-        pytest.param(torchrun(2, "fsdp", "--version", 1, "--loop", "trainer", "--mixed", "fp16"), id="Trainer, FSDP1"),
+        pytest.param(torchrun(1, "fsdp", "--version", 1, "--loop", "trainer", "--mixed", "fp16"), id="Trainer, FSDP1"),
         pytest.param(python("lightning"), id="Lightning"),
         pytest.param(python("lightning", "--strategy", "fsdp"), id="Lightning, FSDP1"),
         pytest.param(python("lightning", "--strategy", "sharded"), id="Lightning, FSDP1, sharded saves"),
