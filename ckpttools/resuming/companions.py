@@ -140,9 +140,9 @@ def _companions_of(chosen: Path, step: int, saves: dict[Path, int], run: Path) -
 
 
 def _first_whole(versions: list[Path]) -> Path:
-    whole = (
-        file for file in versions if len(versions) == 1 or entries_of(folder_now(file.parent), file.name) is not None
-    )
+    if len(versions) == 1:
+        return versions[0]
+    whole = (file for file in versions if entries_of(folder_now(file.parent), file.name) is not None)
     return next(whole, versions[0])
 
 

@@ -43,6 +43,11 @@ class Plan:
         """The checkpoint's place in the new run."""
         return self._moved(place_of(self.choice.checkpoint.path))
 
+    @property
+    def staged_tag(self) -> Path | None:
+        tag_folder = self.choice.checkpoint.tag_folder
+        return self._moved(tag_folder) if tag_folder else None
+
     def _moved(self, path: Path) -> Path:
         return self.output / path.relative_to(self.choice.run)
 
@@ -62,7 +67,7 @@ class Plan:
             earlier_runs=[str(run) for run in self.record.earlier_runs],
             checkpoint_names=self._checkpoint_names(),
             checkpoint=str(self.staged),
-            tag_folder=str(self._moved(save.tag_folder)) if save.tag_folder else None,
+            tag_folder=str(self.staged_tag) if self.staged_tag else None,
             framework=save.framework,
             step=save.step,
             world_size=self.world_size,

@@ -131,8 +131,8 @@ def stage(
         run_folder.carry_best_checkpoint(staged, source, plan.record.cwd)
     for link, name in needs.links.items():
         _point(run / link.relative_to(plan.choice.run), name, aside)
-    if tag_folder := plan.settings().tag_folder:
-        run_folder.name_latest(Path(tag_folder))
+    if plan.staged_tag:
+        run_folder.name_latest(plan.staged_tag)
 
 
 def _companions(plan: Plan, others: Collection[str]) -> companions.Needs:

@@ -11,7 +11,7 @@ from .patching import Function, Patches
 _DECIDES = re.compile(
     r"(^|_)(lr|rate|seed|batch|accumulation|warmup|schedule|scheduler|decay|beta\d?|eps|epsilon|clip|norm|optim|optimizer"
     r"|epochs?|iters|data|dataset|model|revision|lora|dropout|seq|length|block|precision|fp16|bf16|dtype|smoothing)(_|$)"
-    r"|^(max_|num_)?(train_)?steps$|^train_file"
+    r"|^train_file"
 )
 _SECRET_OR_PASSING = re.compile(
     r"(^|_)(token|key|secret|password|auth|credentials?|port|addr|host|url|rank|out|output|cache|resume|hub|log|logging"
