@@ -9,15 +9,16 @@ from ckpttools.resuming import escalate
 from ckpttools.resuming.record import Record
 
 
-def advice_after(record: Record, outcome: str, *, controls_batch: bool) -> str:
+def advice_after(record: Record, outcome: str, *, controls_batch: bool, auto: bool, has_tried_fp32: bool) -> str:
     changes = record.changes
     if outcome == "finished":
         return ""
     if record.run is None:
         return "Lower the script's batch size, or turn on gradient checkpointing." if outcome == "out_of_memory" else ""
-    again = ("ckpt", "resume", short(record.run))
+    again = ("ckpt", "resume", short(record.run), *["--auto"] * auto)
     if outcome in escalate.NUMERICAL:
-        remedy = f"Try {command(*again, '--fp32', '--lr-scale', f'{changes.lr_scale / 2:g}')}."
+        fp32 = [] if has_tried_fp32 and changes.precision != "fp32" else ["--fp32"]
+        remedy = f"Try {command(*again, *fp32, '--lr-scale', f'{changes.lr_scale / 2:g}')}."
         unjudged = command("CKPT_WATCH_LOSS=0", *again, "--lr-scale", 1, "--script-precision")
         return f"{remedy} If the loss rises by design, run {unjudged}." if outcome == "diverged" else remedy
     if outcome not in ("out_of_memory", "refused"):

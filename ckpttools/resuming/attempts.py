@@ -52,6 +52,8 @@ class Attempts:
         self._watch = Watch()
         self._adopts = False
         self._ranks_were_reported = False
+        self._may_give_resume_flag = how.auto
+        """False for a command that was typed for this resume, which can have the flag."""
 
     def carry_out(self, words: tuple[str, ...], job: Callable[[], TrainingResult]) -> TrainingResult:
         """Do the job and tell how it ended. Of a ckpt on each node, one does the job and the others follow it."""
@@ -88,8 +90,9 @@ class Attempts:
         self._journal = Journal(record, in_place=self._how.in_place)
         return self._until_the_end(Afresh([]))
 
-    def resume(self, plan: Plan, journal: Journal) -> TrainingResult:
+    def resume(self, plan: Plan, journal: Journal, *, is_recorded_command: bool) -> TrainingResult:
         """Begin a new journal with this plan."""
+        self._may_give_resume_flag |= is_recorded_command
         if journal.hook:
             self._locks.take(plan.output)
             wait_for_stragglers(journal.hook)
@@ -230,8 +233,8 @@ class Attempts:
         self._locks.take(plan.output)
         undo = run_folder.Undo(plan.output, plan.record.cwd, keeps_contents=was_there)
         aside = staging.Aside(plan.output, len(journal.launches))
-        self._tell.plan(plan, "Resuming")
-        self._watch = self._watch.rolled_back(plan.choice.checkpoint.step)
+        self._tell.plan(plan, "Resuming", journal.resume_flag)
+        self._watch = self._watch.rolled_back(plan.choice.counted_step)
         launcher = Launcher(journal, self._how, self._watch, self.warn, self._leader)
         try:
             self._stage(plan, aside)
@@ -239,7 +242,15 @@ class Attempts:
             remember(plan.record, self.warn)
             earlier = None if journal.request else sameness.left_to_the_script(journal.settings, plan.changes)
             settings = plan.settings()._replace(earlier_settings=earlier, had_finished=journal.has_finished)
-            launcher.launch(_attempt_of(plan), settings)
+            try:
+                launcher.launch(_attempt_of(plan), settings._replace(resume_flag=journal.resume_flag))
+            except CkptError:
+                if not (launcher.seen.resume_flag and self._may_give_resume_flag):
+                    raise
+                journal.resume_flag = launcher.seen.resume_flag
+                self._how.say(f"The script did not load the checkpoint, so it starts again with {journal.resume_flag}.")
+                launcher = Launcher(journal, self._how, self._watch, self.warn, self._leader)
+                launcher.launch(_attempt_of(plan), settings._replace(resume_flag=journal.resume_flag))
         except CkptError as error:
             seen = launcher.seen
             if error.code in _REMEDIES_THAT_MAY_NOT_APPLY and journal.outcome in ("out_of_memory", "refused"):
@@ -284,7 +295,8 @@ class Attempts:
             names = Counter(path.name for path in aside.moved)
             moved = (name if count == 1 else f"{count} saves of {name}" for name, count in names.items())
             self._how.say(f"  Moved to {short(aside.path)}: {listed(moved)}")
-        if warning := store_watch(plan.output, self._watch, None, {}):
+        began_from = plan.staged if plan.choice.counted_step != step else None
+        if warning := store_watch(plan.output, self._watch, None, {}, began_from):
             self.warn(warning)
         # The launch will save under those names again.
         journal.too_late = {save for save in journal.too_late if save[0] not in aside.moved and save[0].exists()}
@@ -329,7 +341,13 @@ class Attempts:
         run = journal.record.run
         has_saved = run is not None and (last.outcome == "finished" or _has_saves(run))
         record = replace(journal.record, changes=last.changes, run=run if has_saved else None)
-        advice = advice_after(record, last.outcome, controls_batch=controls_batch(journal, self.log))
+        advice = advice_after(
+            record,
+            last.outcome,
+            controls_batch=controls_batch(journal, self.log),
+            auto=self._how.auto,
+            has_tried_fp32=any(one.death and one.precision == "fp32" for one in journal.launches),
+        )
         if self._how.auto and last.outcome == "interrupted" and has_saved and not gave_up:
             advice = f"The same command goes on from here. {advice}".strip()
         status = last.exit_status or 0

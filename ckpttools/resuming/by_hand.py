@@ -96,7 +96,7 @@ class Resume:
         if save.status != "good":
             attempts.warn(f"{save.path} is not a good checkpoint: {save.reason}.")
         if request.fp32_steps:
-            changes = replace(changes, precision_until_step=save.step + request.fp32_steps)
+            changes = replace(changes, precision_until_step=choice.counted_step + request.fp32_steps)
         if self._how.auto and changes == inherited and report and escalate.died_of_numerics(report):
             # Unchanged, the run would die again at the same step.
             changes = escalate.after_numerical_death(changes, changes.precision)
@@ -116,7 +116,8 @@ class Resume:
         if found and not found.trusted:
             _require_consent(found, self._dialogue.confirm)
         self._require_launchable(record)
-        return attempts.resume(plan, self._new_journal(plan, _on_a_disk(source), before))
+        journal = self._new_journal(plan, _on_a_disk(source), before)
+        return attempts.resume(plan, journal, is_recorded_command=not words)
 
     def _new_journal(self, plan: Plan, source: Path, before: Journal | None) -> Journal:
         save = plan.choice.checkpoint
@@ -128,6 +129,7 @@ class Resume:
         if before:
             journal.skipped_steps, journal.settings, journal.files = before.skipped_steps, before.settings, before.files
             journal.too_late, journal.inherited = before.too_late - {journal.asked_for}, before.inherited
+            journal.resume_flag = before.resume_flag
             journal.hook = before.hook if self._request.in_place else None
         return journal
 
@@ -241,7 +243,7 @@ def _no_command(run: Path, choice: choose.Choice, changes: Changes, *, auto: boo
         fixes.as_typed(run),
         "--step",
         str(choice.checkpoint.step),
-        *changes.flags(choice.checkpoint.step),
+        *changes.flags(choice.counted_step),
     ]
     return NotFoundError(
         "no_command",

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from ckpttools.errors import NotFoundError, StorageError, UnsupportedError
@@ -12,7 +13,10 @@ from ckpttools.health.last_good import with_picked_saves_read
 from ckpttools.health.report import TRAINING_FAULTS, CheckpointReport, RunReport, errors_in
 from ckpttools.health.run import examine_run
 from ckpttools.log import Log
+from ckpttools.resuming.counted_steps import counted_step_of
+from ckpttools.resuming.hook.paths import rank_in
 from ckpttools.resuming.record import IN_RUN, WHERE_STARTED, read_record
+from ckpttools.runs.file_saves import series_of
 from ckpttools.runs.find import find_saves, run_around
 from ckpttools.runs.framework import ResumeSupport
 from ckpttools.runs.frameworks import FRAMEWORKS, framework_named
@@ -32,6 +36,11 @@ class Choice:
     run: Path
     checkpoint: CheckpointReport
     reason: str
+
+    @cached_property
+    def counted_step(self) -> int:
+        """The updates behind the checkpoint, from which the next launch counts on."""
+        return counted_step_of(self.checkpoint)
 
     def moved(self, run: Path) -> Choice:
         """Return the same choice in a folder that its run was moved or copied to."""
@@ -109,17 +118,33 @@ def _distinct_saves(report: RunReport | None) -> list[CheckpointReport]:
     return [save for save in saves if not (save.framework == PLAIN.name and is_link_to_a_sibling(save.path))]
 
 
+def _of_all_ranks(save: CheckpointReport, saves: list[CheckpointReport]) -> list[CheckpointReport]:
+    """Return the saves of any step that are named as this one is, if a plain loop's ranks each write their own."""
+    if save.framework != PLAIN.name or rank_in(save.path.name) is None:
+        return []
+    return [other for other in saves if series_of(other.path.name) == series_of(save.path.name)]
+
+
+def _missing_ranks(save: CheckpointReport, good: list[CheckpointReport], saves: list[CheckpointReport]) -> list[int]:
+    ranks = {rank_in(other.path.name) or 0 for other in _of_all_ranks(save, saves)}
+    return sorted(ranks - {rank_in(other.path.name) for other in _of_all_ranks(save, good) if other.step == save.step})
+
+
 def last_good(
     run: Path, report: RunReport | None, *, stays_in_fp16: bool, too_late: Collection[Path] = ()
 ) -> Choice | None:
     """Choose the newest save to resume from. `too_late` are those made after the watch saw the run start to die."""
     saves = _distinct_saves(report)
     usable = [save for save in saves if save.status == "good" and save.resumable and save.path not in too_late]
+    usable = [save for save in usable if not _missing_ranks(save, usable, saves)]
     calm = [save for save in usable if not (stays_in_fp16 and save.recent_overflow)]
     if not usable:
         return None
     chosen = (calm or usable)[-1]
     later = saves[saves.index(chosen) + 1 :]
+    if later and (missing := _missing_ranks(later[0], [s for s in later if s.status == "good"], saves)):
+        reason = f"it is the last good one before step {later[0].step} (no good file of rank {listed(missing)})"
+        return Choice(run, chosen, reason)
     if not later:
         return Choice(run, chosen, "it is the newest checkpoint, and it is good")
     return Choice(
@@ -144,7 +169,10 @@ def last_good_checked(
 
     def pick(report: RunReport) -> list[CheckpointReport]:
         choice = last_good(run, report, stays_in_fp16=stays_in_fp16, too_late=too_late)
-        return [choice.checkpoint] if choice else []
+        if choice is None:
+            return []
+        alike = _of_all_ranks(choice.checkpoint, report.checkpoints)
+        return [save for save in alike if save.step == choice.checkpoint.step] or [choice.checkpoint]
 
     report = _read_picked(examine(run, log, quick=True, as_the_watch=as_the_watch), pick, log, quick, progress)
     return last_good(run, report, stays_in_fp16=stays_in_fp16, too_late=too_late), report
@@ -206,6 +234,9 @@ def as_asked(run: Path, report: RunReport | None, step: int | None, path: Path |
     if damage or (chosen.status == "good" and not chosen.resumable):
         message = damage[0] if damage else f"{chosen.path} has no optimizer state, so training cannot go on from it."
         raise UnsupportedError("not_resumable", message, "Choose another step with `--step`.", chosen.path)
+    if missing := _missing_ranks(chosen, saves, saves):
+        message = f"Step {chosen.step} in {run} has no file of rank {listed(missing)}."
+        raise UnsupportedError("not_resumable", message, "Choose another step with `--step`.", chosen.path)
     return Choice(run, chosen, "you asked for it")
 
 
@@ -230,7 +261,3 @@ def no_good_checkpoint(run: Path, report: RunReport | None) -> NotFoundError:
         f"{command('ckpt', 'doctor', run)} says why. To overrule it, name a step with `--step`.",
         run,
     )
-
-
-def saved_since(step: int, save_steps: Mapping[Path, int]) -> set[Path]:
-    return {path for path, saved_at in save_steps.items() if saved_at >= step}

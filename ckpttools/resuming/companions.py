@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ckpttools.errors import UnsupportedError
 from ckpttools.resuming.choose import folder_now, is_link_to_a_sibling
+from ckpttools.resuming.hook.paths import rank_in
 from ckpttools.runs.file_saves import COUNTED_STEPS, entries_of, has_weights_in, kept_folders, place_of, series_of
 from ckpttools.wording import natural_order
 
@@ -130,8 +131,8 @@ def _companions_of(chosen: Path, step: int, saves: dict[Path, int], run: Path) -
     found |= _earlier_saves(chosen, step, saves)
     series, spent, taken = set(), 0, {}
     for place, file in sorted(found.items(), key=lambda item: item[1].stat().st_mtime, reverse=True):
-        name = place.parent / series_of(place.name)
-        is_older = name in series and place.parent in (run, place_of(chosen).parent)
+        name = (place.parent / series_of(place.name), rank_in(place.name))
+        is_older = name in series and saves.get(file) != step and place.parent in (run, place_of(chosen).parent)
         series.add(name)
         spent += file.stat().st_size if is_older else 0
         if not is_older or spent <= _OLDER_NUMBERED_BYTES:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from ckpttools.resuming import hook
 from ckpttools.resuming.command import flag_that_skips_hook
 from ckpttools.resuming.hook.settings import (
+    CHECKPOINT_VARIABLE,
     CLAIMS_FOLDER,
     EVENTS_FOLDER,
     ORDERS_FILE,
@@ -50,7 +51,7 @@ class HookFolder:
 
     def environment(self) -> dict[str, str]:
         python_path = os.pathsep.join(filter(None, (str(self.path), os.environ.get("PYTHONPATH"))))
-        return os.environ | {"PYTHONPATH": python_path}
+        return os.environ | {"PYTHONPATH": python_path, CHECKPOINT_VARIABLE: self.settings.checkpoint or ""}
 
     def new_events(self) -> Iterator[dict[str, Any]]:
         for path in self._files(EVENTS_FOLDER):

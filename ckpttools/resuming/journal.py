@@ -72,6 +72,8 @@ class Journal:
     """Shared with the resumes of this training, and with no other that later takes its folder's name."""
     origin: list[str] = field(default_factory=list)
     """The mark of the save that a `ckpt resume` began from."""
+    resume_flag: str | None = None
+    """The script's own flag for resuming, once a launch has shown that ckpt must set it."""
     scheduler_job: str | None = None
     hook: Path | None = None
     """The hook folder of a launch that has not been seen to end."""

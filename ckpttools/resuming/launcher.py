@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from ckpttools.errors import CkptError
-from ckpttools.resuming import choose, inherited, sameness
+from ckpttools.resuming import inherited, sameness
+from ckpttools.resuming.counted_steps import watched_steps
 from ckpttools.resuming.hook import gate
 from ckpttools.resuming.hook.settings import Settings
 from ckpttools.resuming.hook_folder import HookFolder
@@ -62,7 +63,7 @@ class Launcher:
         owns: Callable[[Path], bool] = lambda _: False,
     ) -> None:
         self._journal, self._how, self._leader, self._admit = journal, how, leader, admit
-        self._owns = owns
+        self._owns, self._began_at = owns, watch.began_at
         self._is_turned_away = self._has_named_settings = self._has_adopted = False
         self.seen = Observed(watch, warn, self._on_first_save, on_change=lambda: self._note(UNSEEN_ENDING))
 
@@ -86,6 +87,7 @@ class Launcher:
         except CkptError:
             if seen.last_step is None:
                 journal.launches.pop()
+                self._store()
             raise
         finally:
             hook.remove()
@@ -191,19 +193,19 @@ class Launcher:
         saves = steps_of_saves(run)
         if seen.hand_over in saves:
             journal.asked_for = (seen.hand_over, saves[seen.hand_over])
-        if seen.death:
-            onset = seen.death.onset
-            late = choose.saved_since(onset, seen.save_steps)
-            # A file that was saved over has been kept under another path.
-            late |= {path for path, step in saves.items() if step >= onset and path.is_file()}
-            journal.too_late |= {save for save in saves.items() if save[0] in late}
-            if attempt.step is not None and onset < attempt.step:  # It was already dying when it was resumed.
-                for folder in (run, *journal.record.earlier_runs):
-                    journal.too_late |= {save for save in steps_of_saves(folder).items() if save[1] >= onset}
-            if seen.precision == "fp32" and attempt.step is not None and onset <= attempt.step + 1:
-                # No remedy reaches a checkpoint that is dead on its first step in fp32.
-                for folder in (run, *journal.record.earlier_runs):
-                    journal.too_late |= {save for save in steps_of_saves(folder).items() if save[1] >= attempt.step}
+        if seen.death is None:
+            return
+        onset, began_at = seen.death.onset, self._began_at
+        # A loop's file may be a copy, which the hook did not see made.
+        made = watched_steps(run, {path: step for path, step in saves.items() if path.is_file()}) | seen.save_steps
+        journal.too_late |= {(path, step) for path, step in saves.items() if made.get(path, -1) >= onset}
+        # No remedy reaches a checkpoint that is dead on its first step in fp32.
+        was_dying = onset < began_at or (seen.precision == "fp32" and onset <= began_at + 1)
+        if attempt.step is not None and was_dying:
+            for folder in (run, *journal.record.earlier_runs):
+                named = steps_of_saves(folder)
+                late = {path for path, step in watched_steps(folder, named).items() if step >= min(onset, began_at)}
+                journal.too_late |= {save for save in named.items() if save[0] in late or save[1] >= attempt.step}
 
     def _name_changed_settings(self) -> None:
         if now := sameness.left_to_the_script(self.seen.training_settings or {}, self._journal.record.changes):

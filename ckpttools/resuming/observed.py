@@ -40,6 +40,8 @@ class Observed:
     crashed_at: float | None = None
     out_of_memory: bool = False
     refusal: CkptError | None = None
+    resume_flag: str | None = None
+    """The script's own flag for resuming, if the launch was refused for the lack of it."""
     hand_over: Path | None = None
     unwatched: str | None = None
     """Why ckpt must leave this command alone, such as a second training in it."""
@@ -182,7 +184,7 @@ class Observed:
             case "refused" if self.refusal is None:
                 self.refusal = CkptError(event["code"], event["message"], event["fix"])
                 self.world_size = event.get("world_size", self.world_size)
-                self.global_batch = event.get("global_batch")
+                self.global_batch, self.resume_flag = event.get("global_batch"), event.get("resume_flag")
             case "hand_over":
                 self.hand_over = Path(event["path"])
             case "warning":

@@ -51,25 +51,25 @@ class Plan:
     def _moved(self, path: Path) -> Path:
         return self.output / path.relative_to(self.choice.run)
 
-    def _checkpoint_names(self) -> list[str]:
-        """Return the names under which the script may ask for the checkpoint. A loop may save one step twice."""
+    def _twins(self) -> list[str]:
+        """Return the names of the saves of the checkpoint's step. A loop may save one step twice, or on each rank."""
         save = self.choice.checkpoint
         own = find_saves(folder_now(self.output)) if save.framework == PLAIN.name and self.output.is_dir() else []
-        twins = (other.path for other in own if other.step == save.step)
-        return sorted({path.name for path in (*saved_in_any(self.record.earlier_runs), *twins)})
+        return sorted({other.path.name for other in own if other.step == save.step})
 
     def settings(self) -> Settings:
         save, changes = self.choice.checkpoint, self.changes
-        ranks = self.world_size or 1
+        ranks, twins = self.world_size or 1, self._twins()
         return Settings(
             auto=self.auto,
             run=str(self.output),
             earlier_runs=[str(run) for run in self.record.earlier_runs],
-            checkpoint_names=self._checkpoint_names(),
+            checkpoint_names=sorted({*(path.name for path in saved_in_any(self.record.earlier_runs)), *twins}),
+            twins=twins,
             checkpoint=str(self.staged),
             tag_folder=str(self.staged_tag) if self.staged_tag else None,
             framework=save.framework,
-            step=save.step,
+            step=self.choice.counted_step,
             world_size=self.world_size,
             lr_scale=changes.lr_scale,
             precision=changes.precision,
@@ -96,7 +96,7 @@ def make_plan(record: Record, output: Path, choice: Choice, world_size: int | No
             "This script's loop sets its own batch size and data position, so ckpt cannot split its micro-batch.",
             "Lower the batch size and raise the accumulation with the script's own flags, in the command after `--`.",
         )
-    if changes.precision_until_step is not None and save.step >= changes.precision_until_step:
+    if changes.precision_until_step is not None and choice.counted_step >= changes.precision_until_step:
         changes = replace(changes, precision=None, precision_until_step=None)
     if record.world_size and may_hide_ranks(save):
         save = replace(save, world_size=record.world_size)

@@ -90,7 +90,7 @@ def out_of_attempts(journal: Journal, max_attempts: int, next_step: int | None) 
     if not is_default:
         return f"Gave up after {counted(failures, 'attempt')}; `--max-attempts` allows more."
     more = sum(attempt.outcome not in NO_FAILURES for attempt in attempts) + max_attempts
-    return f"Gave up after {counted(failures, 'attempt')} without progress; `--max-attempts {more}` allows more."
+    return f"Gave up after the last {failures} attempts without progress; `--max-attempts {more}` allows more."
 
 
 def crashed_twice(journal: Journal, next_step: int | None) -> str | None:

@@ -22,14 +22,18 @@ class Teller:
     def __init__(self, how: Supervision, warn: Callable[[str], None]) -> None:
         self._how, self._notifier = how, Notifier(how.on_event, warn)
 
-    def plan(self, plan: Plan, verb: str) -> None:
+    def plan(self, plan: Plan, verb: str, resume_flag: str | None = None) -> None:
         save, say = plan.choice.checkpoint, self._how.say
         say(f"{verb} from step {save.step}, {short(save.path)}: {plan.choice.reason}.")
+        if plan.choice.counted_step != save.step:
+            say(f"  Counted: {plan.choice.counted_step} updates lie behind it, and the steps below go on from there")
         if plan.reshards:
             say(f"  Reshard: from {counted(save.world_size or 0, 'rank')} to {plan.world_size}")
         say(f"  Changes: {plan.changes}")
-        if skipped := [step for step in plan.skipped_steps if step > save.step]:
+        if skipped := [step for step in plan.skipped_steps if step > plan.choice.counted_step]:
             say(f"  Skipped: the update of step {listed(skipped)}, whose batch gave a NaN twice")
+        if resume_flag:
+            say(f"  Flag:    {resume_flag} is set for the script, unless the command has it")
         say(f"  Output:  {short(plan.output)}")
         if plan.record.cwd != Path.cwd():
             say(f"  Run in:  {plan.record.cwd}")

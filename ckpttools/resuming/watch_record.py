@@ -19,15 +19,23 @@ from ckpttools.storage.stores import disk_catalog
 _SAVES_KEPT, _GONE_SAVES_KEPT = 2000, 100
 # Other ranks may still have been writing these when they were last sampled.
 _UNSETTLED_SAVES = 2
+_EARLIER_LAUNCH = "earlier"
 
 
-def store_watch(run: Path, watch: Watch, death: Death | None, save_steps: Mapping[Path, int]) -> str | None:
-    """Write the record. `save_steps` are this launch's saves. Never raises: returns a warning if it could not."""
+def store_watch(
+    run: Path, watch: Watch, death: Death | None, save_steps: Mapping[Path, int], began_from: Path | None = None
+) -> str | None:
+    """Write the record. Never raises: returns a warning if it could not.
+
+    `save_steps` are this launch's saves. `began_from` is the save that it loads, if that does not tell its own step.
+    """
     disk, path = disk_catalog(Log()), run / WATCH_FILE
     death = watch.death if death is None or watch.has_outlived(death) else death
     fault = Fault(death.kind, death.onset, death.message) if death else None
     try:
         known = _known_saves(disk, run)
+        if began_from and not Watched(saves=known).recognise(disk, began_from, is_folder=began_from.is_dir()):
+            known = _with_new_saves(known, disk, run, _EARLIER_LAUNCH, {began_from: watch.began_at})
         # A file that an earlier launch wrote is reported again when it is moved aside.
         own = {saved: step for saved, step in save_steps.items() if step > watch.began_at}
         saves = [_judged(save, watch, fault) for save in _with_new_saves(known, disk, run, watch.launch, own)]

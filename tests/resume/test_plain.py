@@ -7,7 +7,16 @@ import pytest
 import torch
 
 import ckpttools
-from tests.resume.launching import OldRun, assert_carries_on, assert_rescued, launch, python, steps
+from tests.resume.launching import (
+    OldRun,
+    assert_carries_on,
+    assert_rescued,
+    launch,
+    on_request,
+    python,
+    steps,
+    torchrun,
+)
 from tests.support import fingerprint
 
 HEALTHY = ("--precision", "bf16", "--growth", 0, "--stop", 30)
@@ -182,3 +191,25 @@ def test_a_rollback_in_place_names_weights_that_cannot_go_back_and_leaves_anothe
     assert any("will not find swa.pt" in warning for warning in result["warnings"])
     assert sorted(path.name for path in out.glob("*.pt")) == ["ckpt.pt", "resnet.pt"]
     assert len(list(out.glob("_ckpt/attempt-*/swa.pt"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "flags"),
+    [
+        pytest.param((), ("--whole", "--kill", 80), id="a kill between the ranks' saves"),
+        *on_request(
+            pytest.param(("--in-place",), ("--nan", 79), id="random states in place"),
+            pytest.param((), ("--nan", 79), id="random states"),
+            pytest.param((), ("--whole", "--nan", 79), id="whole states"),
+            pytest.param(("--in-place",), ("--whole", "--nan", 79), id="whole states in place"),
+            pytest.param(("--in-place",), ("--whole", "--kill", 80), id="a kill in place"),
+        ),
+    ],
+)
+def test_each_rank_gets_its_own_file_of_the_chosen_step(tmp_path, options, flags):
+    script = torchrun(2, "rank_files", "--out", "out", *flags)
+
+    status, result = launch("run", "--auto", "--json", *options, "--", *script, cwd=tmp_path)
+
+    assert (status, [attempt["step"] for attempt in result["attempts"]]) == (0, [None, 60])
+    assert result["warnings"] == []

@@ -1,14 +1,23 @@
-"""The steps of saves that record none, such as SGD's with an epoch alone. runs/file_saves.py reads the same file."""
+"""The steps of saves that record none: their optimizer's count, or a note that runs/file_saves.py reads too."""
 
 from __future__ import annotations
 
 import hashlib
 import os
 from contextlib import suppress
+from itertools import islice
+from typing import Any
 
 COUNTED_STEPS = ("_ckpt", "steps-v1")
 """Beside the saves, a line for each: a digest of its end, and its step. The digest lasts through a rename or a copy."""
 _END_BYTES = 65536
+
+
+def updates_made(state: Any) -> int:
+    """By the `state` of an optimizer, or 0 for one that keeps no count, such as SGD."""
+    with suppress(AttributeError, TypeError, ValueError, RuntimeError):  # A file can hold anything under these names.
+        return max(int(part.get("step", 0)) for part in islice(state.values(), 4))
+    return 0
 
 
 def note_step(save: str, step: int) -> None:

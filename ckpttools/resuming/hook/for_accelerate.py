@@ -9,6 +9,7 @@ import weakref
 from contextlib import ExitStack
 from typing import Any, Callable
 
+from .counted_steps import updates_made
 from .extra_save import extra_save, renumbered, step_in_name
 from .for_deepspeed import set_precision
 from .for_fsdp import follow_rank_count
@@ -79,9 +80,12 @@ def patch_accelerator(module: Any, patches: Patches, session: Session) -> None:
     @patches.around(accelerator_class, "load_state", "input_dir")
     def load_state(original: Function, accelerator: Any, input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
         result = original(accelerator, input_dir, *args, **kwargs)
-        if input_dir and not session.in_trainer and not session.has_begun:
-            session.progress.step = step_in_name(os.fspath(input_dir)) or 0
-            session.rotation.note_loaded(input_dir, session.progress.step)
+        if not session.in_trainer and not session.has_begun:
+            named = step_in_name(os.fspath(input_dir or ""))
+            optimizer = next(iter(getattr(accelerator, "_optimizers", ())), None)
+            session.progress.step = named or updates_made(getattr(optimizer, "state", None))
+            if input_dir:
+                session.rotation.note_loaded(input_dir, session.progress.step)
         session.note_own_resume(run_around(input_dir) if input_dir else accelerator.project_dir, input_dir)
         return result
 

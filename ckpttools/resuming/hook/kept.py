@@ -39,16 +39,13 @@ class KeptSaves:
         folder, name = os.path.split(path)
         home = os.path.join(folder, *KEPT)
         try:
-            numbers = sorted(int(name) for name in os.listdir(home) if name.isdigit()) if os.path.isdir(home) else []
-            holders = [os.path.join(home, str(number)) for number in numbers]
-            earlier = [os.path.join(holder, old) for holder in holders for old in os.listdir(holder)]
+            earlier = _kept_in(home)
             kind = (lambda name: name) if by_name else series_of
             self._drop([old for old in earlier if kind(os.path.basename(old)) == kind(name)], path)
             if shutil.disk_usage(folder).free < 2 * _size_of(path):
                 self._session.warn(f"The disk is too full for ckpt to keep earlier saves in {folder}.")
                 return None
-            place = os.path.join(home, str(max(numbers, default=0) + 1), name)
-            os.makedirs(os.path.dirname(place))
+            place = os.path.join(_new_holder(home), name)
             (os.link if by_link else os.rename)(path, place)
         except OSError as error:
             self._session.warn(f"An earlier save in {folder} could not be kept: {error.strerror}.")
@@ -70,6 +67,29 @@ class KeptSaves:
         sound_until = max(self._session.settings.step, int(last_order(self._session.folder, "sound") or 0))
         for path in set(earlier) - last_good_and_next([*earlier, newest], self._step_of, sound_until):
             shutil.rmtree(os.path.dirname(path))
+
+
+def _numbers_in(home: str) -> list[int]:
+    return sorted(int(name) for name in os.listdir(home) if name.isdigit()) if os.path.isdir(home) else []
+
+
+def _kept_in(home: str) -> list[str]:
+    """Oldest first."""
+    kept: list[str] = []
+    for holder in (os.path.join(home, str(number)) for number in _numbers_in(home)):
+        with suppress(FileNotFoundError):  # Another rank has just dropped its own.
+            kept += [os.path.join(holder, name) for name in os.listdir(holder)]
+    return kept
+
+
+def _new_holder(home: str) -> str:
+    os.makedirs(home, exist_ok=True)
+    number = max(_numbers_in(home), default=0)
+    while True:
+        number += 1
+        with suppress(FileExistsError):  # Another rank was first.
+            os.mkdir(holder := os.path.join(home, str(number)))
+            return holder
 
 
 def series_of(name: str) -> str:

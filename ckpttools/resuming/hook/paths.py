@@ -17,10 +17,16 @@ _NAMES_A_FOLDER = re.compile(r"out|dir|path|folder|save|load|resume|ckpt|checkpo
 _RESUMES = re.compile(r"resume|load|restore|from")
 _NAMES_THE_OUTPUT = re.compile(r"^(?!.*(init|pretrain|base|teacher|saved)).*(out|save)")
 _NAMES_ONE_SAVE = re.compile(r"(step|checkpoint|ckpt|epoch|iter)s?[-_=]?\d+$", re.IGNORECASE)
+_RANK = re.compile(r"rank[-_=]?(\d{1,9})", re.IGNORECASE)
 
 
 def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
+
+
+def rank_in(name: str) -> int | None:
+    """The rank whose own file this is, as in `ckpt_rank1.pt`."""
+    return int(match[1]) if (match := _RANK.search(name)) else None
 
 
 def is_one_save(folder: str) -> bool:

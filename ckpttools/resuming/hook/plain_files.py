@@ -9,15 +9,16 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from .counted_steps import counted_step, note_step
+from .counted_steps import counted_step, note_step, updates_made
 from .for_plain import PlainLoop
 from .kept import KeptSaves, series_of
 from .patching import Call, Function, Patches
-from .paths import in_new_run, is_one_save, is_within, run_around
+from .paths import in_new_run, is_one_save, is_within, rank_in, run_around
 from .session import Session, rank_and_world_size
 
 STEP_KEYS = ("global_step", "global_steps", "step", "steps", "iter_num", "iteration", "iter")
 """Doctor's, so that both count the same steps."""
+_SAVES_LINK = "saves"
 
 
 def patch_plain(torch: Any, patches: Patches, session: Session) -> None:
@@ -48,7 +49,10 @@ class _Saves:
         self._newest: tuple[str, str] | None = None
         """The last save's path as the script named it, and as it was written."""
         self._follows_renames = False
-        self._last_save = session.settings.checkpoint
+        self._folder: str | None = None
+        """Where the saves are, if they are one file each."""
+        if session.settings.checkpoint:
+            self._note_folder_of(session.settings.checkpoint)
 
     def save(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         session = self._session
@@ -67,7 +71,8 @@ class _Saves:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
         is_watched = has_optimizer and self._loop.confirm()
         if has_optimizer and (is_watched or session.resuming):
-            self._newest, self._last_save = (asked, path), path
+            self._newest = (asked, path)
+            self._note_folder_of(path)
             self._follow_renames()
         if not is_watched:
             is_kept = is_by_name and self._is_beside_the_saves(path)
@@ -78,17 +83,29 @@ class _Saves:
                 return call()
             if not is_by_name:
                 session.warn(f"The script opens {path} itself, so ckpt cannot keep a save that this overwrites.")
-            result = self._keep_and_save(path, call) if is_by_name else call()
+            result = self._keep_and_save(path, call, by_name=_has_other_ranks()) if is_by_name else call()
             if not _step_in(call.arguments["obj"]):
                 note_step(path, session.progress.step)
             return result
 
+    def _note_folder_of(self, save: str) -> None:
+        """Also for the other ranks, since most loops save on rank 0 alone."""
+        folder = os.path.dirname(save) if _save_and_run(save)[0] == save else None
+        if folder and folder != self._folder and not self._session.resuming:
+            with suppress(OSError):
+                os.symlink(folder, os.path.join(self._session.folder, _SAVES_LINK))
+        self._folder = folder
+
     def _is_beside_the_saves(self, path: str) -> bool:
-        """Such a file, like averaged weights, may have to go back with its save."""
-        save = self._last_save
-        if save is None or not self._loop.is_watched or self._loop.is_off or rank_and_world_size()[0]:
+        """Such a file, like averaged weights or a rank's random state, may have to go back with its save."""
+        folder, name = os.path.split(path)
+        rank = rank_and_world_size()[0]
+        # A file that all ranks write is rank 0's to keep.
+        if not self._loop.is_watched or self._loop.is_off or (rank and rank not in map(int, re.findall(r"\d+", name))):
             return False
-        return _save_and_run(save)[0] == save and os.path.dirname(path) == os.path.dirname(save)
+        with suppress(OSError):
+            return folder == (self._folder or os.readlink(os.path.join(self._session.folder, _SAVES_LINK)))
+        return False
 
     def _keep_and_save(self, path: str, save: Call, *, by_name: bool = False) -> Any:
         place = self._kept.keep(path, by_name=by_name)
@@ -119,7 +136,7 @@ class _Saves:
             if self._loop.is_off or _save_and_run(target)[0] != target:
                 return original(written, target)
             with self._session.saving(*_save_and_run(target), on_all_ranks=False):
-                self._kept.keep(target, by_link=True)
+                self._kept.keep(target, by_link=True, by_name=_has_other_ranks())
                 original(written, target)
             return self._kept.note_written(target)
 
@@ -162,7 +179,7 @@ def _hand_back_the_checkpoint(torch: Any, patches: Patches, session: Session) ->
                     f"The script asked for {asked}, not for {os.path.basename(checkpoint)}.",
                     "Name a checkpoint of the run in the script's own flag for resuming, in the command after `--`.",
                 )
-            session.warn(f"The script asked for {asked} and was given {chosen}.")
+            session.warn(f"The script asked for {asked} and was given {chosen}.", every_rank=True)
         was_read, session.other_load = True, "the checkpoint without its optimizer's state"
         return state
 
@@ -215,7 +232,20 @@ def _in_checkpoint(path: str, session: Session) -> str | None:
     is_alike = name in session.settings.checkpoint_names or series_of(name) == series_of(chosen)
     if not is_alike or os.path.dirname(save) != os.path.dirname(checkpoint):
         return None
+    twins = session.settings.twins
+    if name in twins and os.path.exists(path) and series_of(name) == series_of(chosen):
+        return path
+    if None not in (rank_in(name), rank_in(chosen)):  # Another rank's state will not do.
+        own = next((twin for twin in twins if rank_in(twin) == rank_in(name)), None)
+        if own is None:
+            return None
+        checkpoint = os.path.join(os.path.dirname(checkpoint), own)
     return os.path.join(checkpoint, inside) if inside else checkpoint
+
+
+def _has_other_ranks() -> bool:
+    """Then names that differ in their digits may be those of different ranks."""
+    return rank_and_world_size()[1] > 1
 
 
 def _path_of(file: Any) -> str | None:
@@ -238,9 +268,4 @@ def _optimizer_in(state: Any) -> Any:
 
 def _step_in(state: Any) -> int:
     recorded = [state[key] for key in STEP_KEYS if type(state.get(key)) is int]
-    parameters = _optimizer_in(state)["state"]
-    first = list(parameters.values())[:4] if isinstance(parameters, dict) else []
-    counts = (part.get("step", 0) for part in first if isinstance(part, dict))
-    with suppress(TypeError, ValueError, RuntimeError):  # A file can hold anything under these names.
-        return int(recorded[0] if recorded else max(map(int, counts), default=0))
-    return 0
+    return int(recorded[0]) if recorded else updates_made(_optimizer_in(state)["state"])

@@ -19,7 +19,7 @@ from .paths import in_new_run, is_named_as_output, is_within, remove_links
 from .progress import Progress
 from .pulse import Pulse
 from .rotation import Rotation
-from .settings import EVENTS_FOLDER, RANKS_FOLDER, Settings
+from .settings import CHECKPOINT_VARIABLE, EVENTS_FOLDER, RANKS_FOLDER, Settings
 from .training_settings import as_text, sets_the_length
 
 __all__ = ["Session", "rank_and_world_size"]
@@ -57,6 +57,7 @@ class Session:
         self.in_trainer = False
         self.can_checkpoint_activations = False
         self.other_load: str | None = None
+        self.unset_resume_flag: str | None = None
         self.script_accumulation: int | None = None
         self._training_pid: int | None = None
         self._setting_up = 0
@@ -128,11 +129,14 @@ class Session:
     def require_loaded(self) -> None:
         if self.resuming and not self.loaded and not self._setting_up:
             instead = f" It loaded {self.other_load} instead." if self.other_load else ""
+            flag = None if self.settings.resume_flag else self.unset_resume_flag
             self.refuse(
                 "not_resumed",
                 f"The script began to train without loading the state of step {self.settings.step}.{instead}",
-                "The command after `--` needs the script's own flag for resuming, and that must name a checkpoint of "
-                "this run, not of another. For a new experiment, name a new output folder.",
+                f"The command after `--` needs {flag or 'its flag for resuming'}, and that must name a checkpoint of "
+                "this run, not of another. If a first start cannot have that flag, add it in a wrapper when "
+                f"${CHECKPOINT_VARIABLE} is not empty. For a new experiment, name a new output folder.",
+                resume_flag=flag,
             )
 
     def before_update(self, micro_batch: int | None) -> None:

@@ -14,6 +14,7 @@ PULSES_FOLDER = "pulses"
 STACKS_FOLDER = "stacks"
 CLAIMS_FOLDER = "claims"
 ORDERS_FILE = "orders"
+CHECKPOINT_VARIABLE = "CKPT_CHECKPOINT"
 GRACE_VARIABLE = "CKPT_GRACE_SECONDS"
 
 
@@ -47,6 +48,10 @@ class Settings(NamedTuple):
     """What decided the training so far. A launch that differs in these is refused if it has no step left."""
     had_finished: bool = False
     """Then such a launch is refused also with steps left, unless it changes the training's length."""
+    resume_flag: str | None = None
+    """The script's own flag for resuming, which is set to the checkpoint unless the command has it."""
+    twins: Sequence[str] = ()
+    """The names of a plain loop's saves of the checkpoint's step, such as one for each rank."""
 
     @property
     def changes_batch(self) -> bool:

@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 from .patching import Function, Patches
+from .resume_flag import give_checkpoint, unset_resume_flag
 
 _DECIDES = re.compile(
     r"(^|_)(lr|rate|seed|batch|accumulation|warmup|schedule|scheduler|decay|beta\d?|eps|epsilon|clip|norm|optim|optimizer"
@@ -59,9 +60,13 @@ def _text(value: Any) -> str | None:
 
 def patch_argparse(module: Any, patches: Patches, session: Any) -> None:
     @patches.around(module.ArgumentParser, "parse_known_args")
-    def parse(original: Function, *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
+    def parse(original: Function, parser: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(parser, *args, **kwargs)
         session.arguments.update(deciding(getattr(result[0], "__dict__", {})))
+        if session.resuming and not session.loaded and (action := unset_resume_flag(parser, result[0])):
+            session.unset_resume_flag = action.option_strings[-1]
+            if session.settings.resume_flag == session.unset_resume_flag:
+                give_checkpoint(action, result[0], session.settings.checkpoint)
         return result
 
 
