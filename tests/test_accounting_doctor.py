@@ -384,8 +384,13 @@ def test_the_random_states_of_an_earlier_training_on_more_ranks_do_not_condemn_a
 def test_a_collapsed_scaler_condemns_the_save_of_an_fp16_training(run):
     leave_collapsed_scaler(run / "checkpoint-4")
     rewrite(run / "checkpoint-4/training_args.bin", lambda arguments: setattr(arguments, "fp16", True))
+    rewrite(run / "checkpoint-4/optimizer.pt", lambda saved: [p["step"].fill_(1) for p in saved["state"].values()])
+    (run / "checkpoint-4").rename(run / "checkpoint-400")
 
-    assert ckpttools.doctor(run).last_good.step == 2
+    report = ckpttools.doctor(run)
+
+    assert report.last_good.step == 2
+    assert [finding.code for finding in findings(report)] == ["loss_scale"], "the skipped steps are no second fault"
 
 
 CAUSAL = torch.full((4, 4), -math.inf).triu(1)

@@ -61,6 +61,7 @@ def judge_save(
     if scale is not None and scales.has_collapsed(scale):
         before = f" from {scales.reference:g}" if scales.reference else ""
         message = f"At step {save.step} the fp16 loss scale had fallen{before} to {scale.scale:g}: updates are skipped."
+        findings = [entry for entry in findings if entry.code != "stale_optimizer"]  # Those skips explain it.
         findings.append(Entry("error", "loss_scale", message, GO_BACK, save.path))
     recent_overflow = scale is not None and scales.fell_recently(scale)
     if scale is not None and not has_error(findings):
