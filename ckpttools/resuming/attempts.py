@@ -26,6 +26,7 @@ from ckpttools.resuming.observed import Observed
 from ckpttools.resuming.plan import Plan, make_plan
 from ckpttools.resuming.record import Record, remember
 from ckpttools.resuming.result import Attempt, TrainingResult
+from ckpttools.resuming.resume_flag import FlagTrials
 from ckpttools.resuming.supervision import Supervision
 from ckpttools.resuming.telling import Teller
 from ckpttools.resuming.watch import Watch
@@ -233,7 +234,7 @@ class Attempts:
         self._locks.take(plan.output)
         undo = run_folder.Undo(plan.output, plan.record.cwd, keeps_contents=was_there)
         aside = staging.Aside(plan.output, len(journal.launches))
-        self._tell.plan(plan, "Resuming", journal.resume_flag)
+        self._tell.plan(plan, "Resuming")
         self._watch = self._watch.rolled_back(plan.choice.counted_step)
         launcher = Launcher(journal, self._how, self._watch, self.warn, self._leader)
         try:
@@ -242,15 +243,9 @@ class Attempts:
             remember(plan.record, self.warn)
             earlier = None if journal.request else sameness.left_to_the_script(journal.settings, plan.changes)
             settings = plan.settings()._replace(earlier_settings=earlier, had_finished=journal.has_finished)
-            try:
-                launcher.launch(_attempt_of(plan), settings._replace(resume_flag=journal.resume_flag))
-            except CkptError:
-                if not (launcher.seen.resume_flag and self._may_give_resume_flag):
-                    raise
-                journal.resume_flag = launcher.seen.resume_flag
-                self._how.say(f"The script did not load the checkpoint, so it starts again with {journal.resume_flag}.")
+            flags = FlagTrials(journal, plan, self._how.say, is_allowed=self._may_give_resume_flag)
+            while _is_started_again(launcher, _attempt_of(plan), settings, flags, journal):
                 launcher = Launcher(journal, self._how, self._watch, self.warn, self._leader)
-                launcher.launch(_attempt_of(plan), settings._replace(resume_flag=journal.resume_flag))
         except CkptError as error:
             seen = launcher.seen
             if error.code in _REMEDIES_THAT_MAY_NOT_APPLY and journal.outcome in ("out_of_memory", "refused"):
@@ -357,6 +352,21 @@ class Attempts:
             advice = ""  # It would be to resume, from a save that there is not.
         advice = f"{gave_up} {advice}".strip()
         return TrainingResult(last.outcome, status, record.run, record.cwd, journal.attempts, advice or None, ())
+
+
+def _is_started_again(
+    launcher: Launcher, attempt: Attempt, settings: Settings, flags: FlagTrials, journal: Journal
+) -> bool:
+    """Make one start. One that failed only for the script's flag is no attempt."""
+    try:
+        ending = launcher.launch(attempt, flags.applied_to(settings))
+    except CkptError as error:
+        if not flags.has_another(launcher.seen, error.code):
+            raise
+        return True
+    if is_again := flags.has_another(launcher.seen, ending.outcome):
+        journal.launches.pop()
+    return is_again
 
 
 def _has_saves(run: Path) -> bool:

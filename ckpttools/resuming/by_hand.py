@@ -110,7 +110,7 @@ class Resume:
         record = replace(record, world_size=request.trained_on or (found.record.world_size if found else None))
         plan = make_plan(record, target, choice, stated_rank_count(record.command), auto=self._how.auto)
         plan = replace(plan, skipped_steps=tuple(before.skipped_steps) if before else ())
-        _warn_of_limits(plan, attempts)
+        _warn_of_limits(plan, attempts, in_place=request.in_place)
         if self._dry_run:
             return attempts.dry_run(plan)
         if found and not found.trusted:
@@ -129,7 +129,7 @@ class Resume:
         if before:
             journal.skipped_steps, journal.settings, journal.files = before.skipped_steps, before.settings, before.files
             journal.too_late, journal.inherited = before.too_late - {journal.asked_for}, before.inherited
-            journal.resume_flag = before.resume_flag
+            journal.resume_flag, journal.resume_flag_takes = before.resume_flag, before.resume_flag_takes
             journal.hook = before.hook if self._request.in_place else None
         return journal
 
@@ -265,8 +265,8 @@ def _require_consent(found: FoundRecord, confirm: Callable[[str], bool]) -> None
         )
 
 
-def _warn_of_limits(plan: Plan, attempts: Attempts) -> None:
-    if plan.record.earlier_runs and plan.command() == plan.record.command:
+def _warn_of_limits(plan: Plan, attempts: Attempts, *, in_place: bool) -> None:
+    if not in_place and plan.command() == plan.record.command:
         attempts.warn(
             f"No argument of the command names {plan.record.earlier_runs[0]}. Checkpoints still go to the new folder, "
             "but what a wrapper or the script itself writes, copies or deletes there does not follow. "

@@ -122,7 +122,9 @@ def _of_all_ranks(save: CheckpointReport, saves: list[CheckpointReport]) -> list
     """Return the saves of any step that are named as this one is, if a plain loop's ranks each write their own."""
     if save.framework != PLAIN.name or rank_in(save.path.name) is None:
         return []
-    return [other for other in saves if series_of(other.path.name) == series_of(save.path.name)]
+    alike = [other for other in saves if series_of(other.path.name) == series_of(save.path.name)]
+    ranks = {rank_in(other.path.name) for other in alike}
+    return alike if ranks == set(range(len(ranks))) else []  # Otherwise it is a metric, or LoRA's rank.
 
 
 def _missing_ranks(save: CheckpointReport, good: list[CheckpointReport], saves: list[CheckpointReport]) -> list[int]:

@@ -35,6 +35,8 @@ class Needs:
     """The names of the later files that have no earlier version."""
     cut_short: list[str] = field(default_factory=list)
     """The names of the files whose version for this save cannot be read, so that another stands in."""
+    left_behind: list[str] = field(default_factory=list)
+    """The names of ranks' files that were not written anew with this save, as the other ranks' were."""
     unrelated: set[Path] = field(default_factory=set)
     """Another training's saves under names of their own, which are in nobody's way."""
 
@@ -61,7 +63,25 @@ def needs_of(chosen: Path, step: int, saves: dict[Path, int], run: Path, others:
         found = {place: file for place, file in found.items() if file != place and saves.get(place, step + 1) > step}
     elif (counted := place_of(chosen).parent / COUNTED_STEPS).is_file():
         found[counted] = counted
-    return Needs(found, links, too_late, lost, cut_short, unrelated)
+    return Needs(found, links, too_late, lost, cut_short, _left_behind(chosen, step, saves, versions), unrelated)
+
+
+def _left_behind(chosen: Path, step: int, saves: dict[Path, int], versions: dict[Path, Path]) -> list[str]:
+    """Return those of a series like `rng_0.pt`, `rng_1.pt` that are of an earlier save, while another is new."""
+    earlier = [path.stat().st_mtime for path, at in saves.items() if at < step and path.exists()]
+    if not earlier:
+        return []
+    since = (max(earlier) + chosen.stat().st_mtime) / 2
+    beside = {place: file for place, file in versions.items() if file not in saves and _is_beside(file, chosen)}
+    kept = {name for holder in kept_folders(folder_now(place_of(chosen).parent)) for name in holder.file_names}
+    renewed = {
+        series_of(place.name) for place, file in beside.items() if place.name in kept and file.stat().st_mtime > since
+    }
+    return sorted(
+        place.name
+        for place, file in beside.items()
+        if series_of(place.name) in renewed and file.stat().st_mtime < since
+    )
 
 
 def _later_weights(chosen: Path, saves: dict[Path, int]) -> set[Path]:

@@ -15,8 +15,9 @@ from ckpttools.resuming.choose import Choice
 from ckpttools.resuming.command import stated_rank_count
 from ckpttools.resuming.journal import Journal
 from ckpttools.resuming.plan import Plan, make_plan
-from ckpttools.resuming.staging import saves_after, steps_of_saves
+from ckpttools.resuming.staging import needs_of_choice, saves_after, steps_of_saves
 from ckpttools.resuming.supervision import Supervision
+from ckpttools.wording import listed
 
 NO_GOOD_SAVE = "No good checkpoint is left to go back to."
 
@@ -117,6 +118,13 @@ def _choose(journal: Journal, how: Supervision, log: Log) -> Choice | None:
         choice, report = choose.last_good_checked(
             run, log, quick=how.quick, stays_in_fp16=fp16, too_late=too_late, as_the_watch=how.auto
         )
+        if choice and (behind := _ranks_left_behind(journal, choice)):
+            of_that_step = {path for path, step in saves if step == choice.checkpoint.step}
+            earlier, _ = choose.last_good_checked(
+                run, log, quick=how.quick, stays_in_fp16=fp16, too_late=too_late | of_that_step, as_the_watch=how.auto
+            )
+            if earlier and not _ranks_left_behind(journal, earlier):
+                choice = replace(earlier, reason=f"step {choice.checkpoint.step} lacks {listed(behind)}")
         asked = journal.asked_for
         if asked and asked in saves and asked[0] not in too_late and (not choice or choice.checkpoint.step < asked[1]):
             choice, _ = choose.asked_checked(run, log, None, asked[0], quick=how.quick)
@@ -127,6 +135,13 @@ def _choose(journal: Journal, how: Supervision, log: Log) -> Choice | None:
                 log.warn(unreadable.message)
             break
     return choice
+
+
+def _ranks_left_behind(journal: Journal, choice: Choice) -> list[str]:
+    if (journal.record.world_size or 1) > 1:
+        with suppress(CkptError, OSError):  # Staging reports these.
+            return needs_of_choice(choice, journal.inherited, in_place=False).left_behind
+    return []
 
 
 def _drop_saves_made_under_the_cut(journal: Journal, how: Supervision, log: Log) -> None:

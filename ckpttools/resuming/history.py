@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +15,7 @@ from ckpttools.errors import CkptError
 from ckpttools.resuming import inherited
 from ckpttools.resuming.changes import Changes
 from ckpttools.resuming.choose import saved_in
+from ckpttools.resuming.command import output_named_by
 from ckpttools.resuming.hook.flags import flags_and_values
 from ckpttools.resuming.journal import JOURNAL, WITHOUT_JOURNAL, Journal, read_journal
 from ckpttools.resuming.record import IN_RUN, WHERE_STARTED, Record, read_record
@@ -26,12 +28,26 @@ _ENDS_BY_ITSELF = ("finished", "interrupted")
 
 
 def run_named_by(record: Record) -> Path | None:
-    """Return the folder among the command's arguments that this very command has trained in."""
-    for _, value in flags_and_values(record.command[1:]):
+    """Return the folder among the arguments that this command has trained in, or its script if that is the output."""
+    words = [part for word in record.command for part in _words_in(word)]
+    output = output_named_by(words, record.cwd)
+    for _, value in flags_and_values(words[1:]):
         folder = Path(os.path.realpath(record.cwd / os.path.expanduser(value)))
-        if any(journal.home == folder and _is_same_command(journal.record, record) for journal in _journals([folder])):
-            return folder
+        for earlier in (journal.record for journal in _journals([folder]) if journal.home == folder):
+            if _is_same_command(earlier, record) or (folder == output and _scripts(earlier) & _scripts(record)):
+                return folder
     return None
+
+
+def _words_in(word: str) -> list[str]:
+    """Return an argument, and its parts if it may be a line for `sh -c`."""
+    with suppress(ValueError):
+        return [word, *parts] if len(parts := shlex.split(word)) > 1 else [word]
+    return [word]
+
+
+def _scripts(record: Record) -> set[Path]:
+    return {record.cwd / part for word in record.command for part in _words_in(word) if part.endswith((".py", ".sh"))}
 
 
 def has_trained_in(run: Path, record: Record) -> bool:

@@ -51,7 +51,9 @@ class HookFolder:
 
     def environment(self) -> dict[str, str]:
         python_path = os.pathsep.join(filter(None, (str(self.path), os.environ.get("PYTHONPATH"))))
-        return os.environ | {"PYTHONPATH": python_path, CHECKPOINT_VARIABLE: self.settings.checkpoint or ""}
+        # The dot tells the hook that an argument came from this variable, and was not typed.
+        checkpoint = "/./".join(os.path.split(self.settings.checkpoint)) if self.settings.checkpoint else ""
+        return os.environ | {"PYTHONPATH": python_path, CHECKPOINT_VARIABLE: checkpoint}
 
     def new_events(self) -> Iterator[dict[str, Any]]:
         for path in self._files(EVENTS_FOLDER):

@@ -73,7 +73,9 @@ class Journal:
     origin: list[str] = field(default_factory=list)
     """The mark of the save that a `ckpt resume` began from."""
     resume_flag: str | None = None
-    """The script's own flag for resuming, once a launch has shown that ckpt must set it."""
+    """The script and its own flag for resuming, if the command lacks that."""
+    resume_flag_takes: str | None = None
+    """What that flag was set to when the script loaded: the `checkpoint`, its `folder`, or `nothing`."""
     scheduler_job: str | None = None
     hook: Path | None = None
     """The hook folder of a launch that has not been seen to end."""

@@ -168,6 +168,7 @@ class Launcher:
             death=death.kind if death else None,
             sudden_nan_step=death.sudden_nan_step if death else None,
         )
+        journal.resume_flag = seen.resume_flag or journal.resume_flag
         self._name_changed_settings()
         if seen.own_resume and seen.own_resume == journal.record.run and not self._has_adopted:
             self._has_adopted = True

@@ -40,8 +40,10 @@ class Observed:
     crashed_at: float | None = None
     out_of_memory: bool = False
     refusal: CkptError | None = None
-    resume_flag: str | None = None
-    """The script's own flag for resuming, if the launch was refused for the lack of it."""
+    unset_flags: dict[str, str] = field(default_factory=dict)
+    """By its name, each script whose flag for resuming the command lacks, as `train.py --resume`."""
+    program: str = ""
+    """The name of the script that trains."""
     hand_over: Path | None = None
     unwatched: str | None = None
     """Why ckpt must leave this command alone, such as a second training in it."""
@@ -71,6 +73,10 @@ class Observed:
     def has_saved_to_leave(self) -> bool:
         """Every rank has answered SIGTERM, and waits to be stopped."""
         return bool(self.ranks) and self.ranks <= self._waiting
+
+    @property
+    def resume_flag(self) -> str | None:
+        return self.unset_flags.get(self.program)
 
     def note_notice(self, number: int) -> None:
         self._notice = (number, time.monotonic())
@@ -144,7 +150,7 @@ class Observed:
             case "training":
                 if self.training_since is not None:
                     self._start_over(event["step"])
-                self.training_since = time.monotonic()
+                self.training_since, self.program = time.monotonic(), event.get("program", "")
                 self.world_size, self.micro_batch = event["world_size"], event["micro_batch"]
                 self.can_checkpoint_activations = event["can_checkpoint_activations"]
             case "steps":
@@ -163,6 +169,8 @@ class Observed:
                     self.on_run_folder(self.run)
             case "settings":
                 self.training_settings = (self.training_settings or {}) | event["settings"]
+            case "unset_flag":
+                self.unset_flags[event["program"]] = f"{event['program']} {event['flag']}"
             case "reinforcement":
                 self._is_reinforcement = True
                 self.watch.ignore_loss_level()
@@ -184,7 +192,7 @@ class Observed:
             case "refused" if self.refusal is None:
                 self.refusal = CkptError(event["code"], event["message"], event["fix"])
                 self.world_size = event.get("world_size", self.world_size)
-                self.global_batch, self.resume_flag = event.get("global_batch"), event.get("resume_flag")
+                self.global_batch, self.program = event.get("global_batch"), event.get("program", self.program)
             case "hand_over":
                 self.hand_over = Path(event["path"])
             case "warning":

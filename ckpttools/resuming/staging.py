@@ -15,7 +15,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from ckpttools.resuming import companions, run_folder
-from ckpttools.resuming.choose import folder_now
+from ckpttools.resuming.choose import Choice, folder_now
 from ckpttools.resuming.inherited import among
 from ckpttools.resuming.journal import SaveAt
 from ckpttools.resuming.plan import Plan
@@ -26,7 +26,7 @@ from ckpttools.wording import listed
 
 _WORK, _READY = Path(OWN_FOLDER, "staging"), Path(OWN_FOLDER, "staged")
 _LARGEST_LOG_BYTES = 50_000_000
-_LOG_SUFFIXES = (".log", ".out", ".err")
+_LOG_SUFFIXES, _TABLE_SUFFIXES = (".log", ".out", ".err"), (".csv", ".tsv", ".jsonl", ".txt")
 
 
 class Aside:
@@ -61,7 +61,7 @@ class Aside:
 
     def copy_logs(self) -> None:
         with suppress(OSError):
-            for file in (entry for entry in self.run.iterdir() if entry.suffix in _LOG_SUFFIXES and entry.is_file()):
+            for file in (entry for entry in self.run.iterdir() if _is_log(entry)):
                 self.path.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(file, self._place_of(file))
 
@@ -78,6 +78,12 @@ class Aside:
 
     def _place_of(self, path: Path) -> Path:
         return self.path / path.relative_to(self.run)
+
+
+def _is_log(file: Path) -> bool:
+    """A large table is more likely the data."""
+    is_table = file.suffix in _TABLE_SUFFIXES and file.is_file() and file.stat().st_size <= _LARGEST_LOG_BYTES
+    return is_table or (file.suffix in _LOG_SUFFIXES and file.is_file())
 
 
 def steps_of_saves(run: Path) -> dict[Path, int]:
@@ -100,7 +106,7 @@ def stage(
     """`others` are the marks of the saves that another training left in the run."""
     source, staged, run = plan.choice.checkpoint.path, plan.staged, plan.output
     saves = steps_of_saves(run)
-    needs = _companions(plan, others)
+    needs = needs_of_choice(plan.choice, others, in_place=plan.choice.run == run)
     aside.copy_loose_files(set(saves) | needs.too_late, source.stat().st_mtime)
     later = [path for path, step in saves.items() if step > plan.choice.checkpoint.step and path != staged]
     # Oldest first, since the newest one's log may be what condemns the others.
@@ -116,6 +122,8 @@ def stage(
         )
     if needs.cut_short:
         warn(f"{listed(needs.cut_short)} cannot be read, so the script gets the version of another step.")
+    if behind := sorted(set(needs.left_behind) - set(needs.cut_short)):
+        warn(f"{listed(behind)} was not written with this checkpoint, so the script gets an older one.")
     if source != staged and plan.choice.run == run:  # The hook kept this file when the script saved over it.
         aside.take([staged] if os.path.lexists(staged) else [])
         source.rename(staged)
@@ -135,12 +143,12 @@ def stage(
         run_folder.name_latest(plan.staged_tag)
 
 
-def _companions(plan: Plan, others: Collection[str]) -> companions.Needs:
-    save, run = plan.choice.checkpoint, plan.choice.run
+def needs_of_choice(choice: Choice, others: Collection[str], *, in_place: bool) -> companions.Needs:
+    save, run = choice.checkpoint, choice.run
     if save.framework != PLAIN.name or save.path == run:
         return companions.Needs()
     saves = steps_of_saves(run)
-    return companions.needs_of(save.path, save.step, saves, run, among(saves, others), in_place=run == plan.output)
+    return companions.needs_of(save.path, save.step, saves, run, among(saves, others), in_place=in_place)
 
 
 def _point(link: Path, name: str, aside: Aside) -> None:

@@ -22,7 +22,7 @@ class Teller:
     def __init__(self, how: Supervision, warn: Callable[[str], None]) -> None:
         self._how, self._notifier = how, Notifier(how.on_event, warn)
 
-    def plan(self, plan: Plan, verb: str, resume_flag: str | None = None) -> None:
+    def plan(self, plan: Plan, verb: str) -> None:
         save, say = plan.choice.checkpoint, self._how.say
         say(f"{verb} from step {save.step}, {short(save.path)}: {plan.choice.reason}.")
         if plan.choice.counted_step != save.step:
@@ -32,8 +32,6 @@ class Teller:
         say(f"  Changes: {plan.changes}")
         if skipped := [step for step in plan.skipped_steps if step > plan.choice.counted_step]:
             say(f"  Skipped: the update of step {listed(skipped)}, whose batch gave a NaN twice")
-        if resume_flag:
-            say(f"  Flag:    {resume_flag} is set for the script, unless the command has it")
         say(f"  Output:  {short(plan.output)}")
         if plan.record.cwd != Path.cwd():
             say(f"  Run in:  {plan.record.cwd}")

@@ -41,4 +41,3 @@ def test_a_wrapper_learns_of_the_checkpoint_from_the_environment(tmp_path):
     status, result = launch("run", "--auto", "--json", "--", *wrapper, cwd=tmp_path)
 
     assert (status, [attempt["last_step"] for attempt in result["attempts"]]) == (0, [44, 120])
-    assert '"resume_flag": null' in (tmp_path / "out/_ckpt/journal.json").read_text()

@@ -168,6 +168,18 @@ def test_a_best_copy_that_a_rollback_withholds_is_named(tmp_path):
     assert ["will not find model_best.pt:" in warning for warning in result["warnings"]].count(True) == 1
 
 
+@pytest.mark.parametrize("name", ["meanrank", "mean_rank"])
+def test_a_rank_that_is_a_metric_is_no_missing_file(tmp_path, name):
+    model = torch.nn.Linear(4, 4)
+    state = {"model": model.state_dict(), "optimizer": torch.optim.SGD(model.parameters(), 0.1).state_dict()}
+    for step, rank in ((10, 414), (20, 137)):
+        torch.save({**state, "step": step}, tmp_path / f"step{step}_{name}{rank}.pt")
+
+    _, plan = launch("resume", tmp_path, "--dry-run", "--json", "--", "true", cwd=tmp_path)
+
+    assert plan["attempts"][0]["step"] == 20
+
+
 def test_saves_that_no_hook_has_counted_are_ordered_by_their_epoch(tmp_path):
     model = torch.nn.Linear(4, 4)
     state = {"model": model.state_dict(), "optimizer": torch.optim.SGD(model.parameters(), 0.1).state_dict()}
@@ -200,6 +212,7 @@ def test_a_rollback_in_place_names_weights_that_cannot_go_back_and_leaves_anothe
         *on_request(
             pytest.param(("--in-place",), ("--nan", 79), id="random states in place"),
             pytest.param((), ("--nan", 79), id="random states"),
+            pytest.param((), ("--kill", 80), id="a kill before a random state"),
             pytest.param((), ("--whole", "--nan", 79), id="whole states"),
             pytest.param(("--in-place",), ("--whole", "--nan", 79), id="whole states in place"),
             pytest.param(("--in-place",), ("--whole", "--kill", 80), id="a kill in place"),

@@ -51,6 +51,9 @@ class Claim:
         with suppress(OSError):
             open(os.path.join(self._folder, _FINISHED), "w").close()
 
+    def has_finished(self) -> bool:
+        return os.path.exists(os.path.join(self._folder, _FINISHED))
+
     def note_save(self, checkpoint: str, step: int) -> None:
         """Once a step has followed it, which shows that every rank is past it."""
         path = os.path.join(self._folder, _NEWEST)

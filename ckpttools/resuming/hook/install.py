@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any, Callable
 
 from .claim import Claim
+from .fresh_start import guard_removals
 from .listings import hide_own_folder
 from .patching import AfterImport, Function, MisfitError, Patches
 from .paths import in_new_run, redirect_arguments
@@ -28,6 +29,7 @@ _PATCHERS = {
     "torch.distributed._composable.fsdp._fsdp_api": ("for_fsdp", "patch_policy"),  # Its place before 2.6.
     "hydra._internal.utils": ("for_hydra", "patch_hydra"),
     "safetensors": ("for_safetensors", "patch_safetensors"),
+    "safetensors.torch": ("fresh_start", "patch_save_file"),
     "transformers.training_args": ("for_trainer", "patch_arguments"),
     "transformers.trainer": ("for_trainer", "patch_trainer"),
     "transformers.integrations.deepspeed": ("for_trainer", "patch_deepspeed_batch"),
@@ -92,6 +94,8 @@ def install(folder: str) -> None:
         patch(sys.modules[name])
     sys.meta_path.insert(0, AfterImport(set(_PATCHERS), patch))
     hide_own_folder()
+    if session.resuming or settings.auto:
+        guard_removals(session)
     _report_the_end(session)
 
 

@@ -17,7 +17,7 @@ _NAMES_A_FOLDER = re.compile(r"out|dir|path|folder|save|load|resume|ckpt|checkpo
 _RESUMES = re.compile(r"resume|load|restore|from")
 _NAMES_THE_OUTPUT = re.compile(r"^(?!.*(init|pretrain|base|teacher|saved)).*(out|save)")
 _NAMES_ONE_SAVE = re.compile(r"(step|checkpoint|ckpt|epoch|iter)s?[-_=]?\d+$", re.IGNORECASE)
-_RANK = re.compile(r"rank[-_=]?(\d{1,9})", re.IGNORECASE)
+_RANK = re.compile(r"(?<![a-z])rank[-_=]?(\d{1,9})", re.IGNORECASE)
 
 
 def is_within(path: str, folder: str) -> bool:

@@ -49,6 +49,7 @@ class _Saves:
         self._newest: tuple[str, str] | None = None
         """The last save's path as the script named it, and as it was written."""
         self._follows_renames = False
+        self._redirected: dict[str, str] = {}
         self._folder: str | None = None
         """Where the saves are, if they are one file each."""
         if session.settings.checkpoint:
@@ -69,6 +70,7 @@ class _Saves:
             path = call.arguments["f"] = os.path.abspath(session.redirect(asked))
             if os.path.realpath(path) != os.path.realpath(asked):
                 os.makedirs(os.path.dirname(path), exist_ok=True)
+                self._follow_copies(asked, path)
         is_watched = has_optimizer and self._loop.confirm()
         if has_optimizer and (is_watched or session.resuming):
             self._newest = (asked, path)
@@ -125,6 +127,21 @@ class _Saves:
         self._kept.note_written(path)
         return result
 
+    def _follow_copies(self, asked: str, written: str) -> None:
+        """A script makes `model_best.pt` by copying its save, which is not where it believes."""
+
+        def copy(original: Function, src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
+            if (source := self._redirected.get(_path_of(src) or "")) and _path_of(dst):
+                src, dst = source, self._session.redirect(dst)
+            return original(src, dst, *args, **kwargs)
+
+        if not self._redirected:
+            patches = Patches()
+            for name in ("copyfile", "copy", "copy2"):
+                patches.around(shutil, name)(copy)
+            patches.apply()
+        self._redirected[asked] = written
+
     def _follow_renames(self) -> None:
         """A careful script saves under a temporary name, and renames that over the last save."""
 
@@ -133,6 +150,8 @@ class _Saves:
                 return original(src, dst, **kwargs)
             written, target = self._newest[1], os.path.abspath(self._session.redirect(dst))
             self._newest = None
+            if os.path.realpath(target) != os.path.realpath(dst):
+                self._follow_copies(os.path.abspath(dst), target)
             if self._loop.is_off or _save_and_run(target)[0] != target:
                 return original(written, target)
             with self._session.saving(*_save_and_run(target), on_all_ranks=False):
@@ -235,9 +254,9 @@ def _in_checkpoint(path: str, session: Session) -> str | None:
     twins = session.settings.twins
     if name in twins and os.path.exists(path) and series_of(name) == series_of(chosen):
         return path
-    if None not in (rank_in(name), rank_in(chosen)):  # Another rank's state will not do.
+    if _has_other_ranks() and rank_in(name) == rank_and_world_size()[0] and rank_in(chosen) is not None:
         own = next((twin for twin in twins if rank_in(twin) == rank_in(name)), None)
-        if own is None:
+        if own is None:  # Another rank's state will not do.
             return None
         checkpoint = os.path.join(os.path.dirname(checkpoint), own)
     return os.path.join(checkpoint, inside) if inside else checkpoint

@@ -18,6 +18,7 @@ from .orders import Orders
 from .paths import in_new_run, is_named_as_output, is_within, remove_links
 from .progress import Progress
 from .pulse import Pulse
+from .resume_flag import ResumeFlag, program
 from .rotation import Rotation
 from .settings import CHECKPOINT_VARIABLE, EVENTS_FOLDER, RANKS_FOLDER, Settings
 from .training_settings import as_text, sets_the_length
@@ -57,7 +58,7 @@ class Session:
         self.in_trainer = False
         self.can_checkpoint_activations = False
         self.other_load: str | None = None
-        self.unset_resume_flag: str | None = None
+        self.resume_flag = ResumeFlag(settings, self.emit)
         self.script_accumulation: int | None = None
         self._training_pid: int | None = None
         self._setting_up = 0
@@ -129,15 +130,24 @@ class Session:
     def require_loaded(self) -> None:
         if self.resuming and not self.loaded and not self._setting_up:
             instead = f" It loaded {self.other_load} instead." if self.other_load else ""
-            flag = None if self.settings.resume_flag else self.unset_resume_flag
-            self.refuse(
-                "not_resumed",
-                f"The script began to train without loading the state of step {self.settings.step}.{instead}",
-                f"The command after `--` needs {flag or 'its flag for resuming'}, and that must name a checkpoint of "
-                "this run, not of another. If a first start cannot have that flag, add it in a wrapper when "
-                f"${CHECKPOINT_VARIABLE} is not empty. For a new experiment, name a new output folder.",
-                resume_flag=flag,
-            )
+            self.refuse_fresh_start(f"began to train without loading the state of step {self.settings.step}.{instead}")
+
+    def refuse_fresh_start(self, deed: str) -> NoReturn:
+        self.refuse(
+            "not_resumed",
+            f"The script {deed}",
+            f"The command after `--` needs {self.resume_flag.unset or 'its flag for resuming'}, and that must name a "
+            "checkpoint of this run, not of another. If a first start cannot have that flag, add it in a wrapper when "
+            f"${CHECKPOINT_VARIABLE} is not empty. For a new experiment, name a new output folder.",
+            program=program(),
+        )
+
+    def refuse_shared_checkpoint(self) -> NoReturn:
+        self.refuse(
+            "other_checkpoint",
+            "A second training in the command was about to go on from the first one's checkpoint.",
+            f"Run each training under a ckpt of its own, or give ${CHECKPOINT_VARIABLE} to the first alone.",
+        )
 
     def before_update(self, micro_batch: int | None) -> None:
         if self.is_alone:
@@ -189,6 +199,7 @@ class Session:
     def start_over(self) -> None:
         """The training failed and is set up anew in this process, as with a smaller batch."""
         self.loaded = False
+        self.resume_flag.give()
         self.progress.flush()
         self.progress.step = self.settings.step
         if self._training_pid is not None:
@@ -199,6 +210,7 @@ class Session:
         if not self.claim_training():
             return
         self.require_loaded()
+        self.resume_flag.take_back()
         if rank_and_world_size()[0] == 0:
             self._require_same_training_if_finished()
         if self.settings.gradient_checkpointing and not self.can_checkpoint_activations:
@@ -217,6 +229,7 @@ class Session:
             self.progress.enabled = True
             self.emit(
                 "training",
+                program=program(),
                 step=self.progress.step,
                 world_size=world_size,
                 micro_batch=micro_batch,
@@ -361,7 +374,7 @@ class Session:
         if moved != os.path.realpath(os.path.expanduser(path)):
             self.warn(
                 "The script has the old run folder written into it. Checkpoints go to the new folder, "
-                "but whatever the script itself writes or deletes still goes to the old one."
+                "but whatever the script itself writes or deletes still goes to the old one. `--in-place` avoids that."
             )
         return moved
 

@@ -49,7 +49,8 @@ class Settings(NamedTuple):
     had_finished: bool = False
     """Then such a launch is refused also with steps left, unless it changes the training's length."""
     resume_flag: str | None = None
-    """The script's own flag for resuming, which is set to the checkpoint unless the command has it."""
+    """A script and its own flag for resuming, as in `train.py --resume`. It is set unless the command has it."""
+    resume_value: str | None = None
     twins: Sequence[str] = ()
     """The names of a plain loop's saves of the checkpoint's step, such as one for each rank."""
 

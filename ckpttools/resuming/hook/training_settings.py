@@ -7,7 +7,6 @@ import re
 from typing import Any
 
 from .patching import Function, Patches
-from .resume_flag import give_checkpoint, unset_resume_flag
 
 _DECIDES = re.compile(
     r"(^|_)(lr|rate|seed|batch|accumulation|warmup|schedule|scheduler|decay|beta\d?|eps|epsilon|clip|norm|optim|optimizer"
@@ -63,10 +62,7 @@ def patch_argparse(module: Any, patches: Patches, session: Any) -> None:
     def parse(original: Function, parser: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(parser, *args, **kwargs)
         session.arguments.update(deciding(getattr(result[0], "__dict__", {})))
-        if session.resuming and not session.loaded and (action := unset_resume_flag(parser, result[0])):
-            session.unset_resume_flag = action.option_strings[-1]
-            if session.settings.resume_flag == session.unset_resume_flag:
-                give_checkpoint(action, result[0], session.settings.checkpoint)
+        session.resume_flag.offer(parser, result[0], may_give=session.resuming and not session.loaded)
         return result
 
 

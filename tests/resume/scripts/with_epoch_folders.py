@@ -26,6 +26,7 @@ if options.accelerate:
 
     accelerator = Accelerator()
     (model, optimizer), backward = accelerator.prepare(model, optimizer), accelerator.backward
+assert not (options.resume_from_checkpoint and options.start_at)
 if folder := options.resume_from_checkpoint or options.start_at:
     start = int(folder.rpartition("_")[2]) + 1
     if options.accelerate:
