@@ -131,6 +131,9 @@ class Attempts:
         self._journal = journal
         if changed := sameness.changed_words(journal.record.command, record.command):
             self.warn(f"The command is not that of the last launch in {run}. It differs in {changed}.")
+            journal.resume_flag_takes = None
+            if journal.has_finished:
+                history.require_no_earlier_save_named(journal.record, record)
         journal.record = replace(journal.record, command=record.command, cwd=record.cwd)
         journal.in_place |= self._how.in_place
         if self._name_changed_files() or changed:
@@ -245,6 +248,7 @@ class Attempts:
             settings = plan.settings()._replace(earlier_settings=earlier, had_finished=journal.has_finished)
             flags = FlagTrials(journal, plan, self._how.say, is_allowed=self._may_give_resume_flag)
             while _is_started_again(launcher, _attempt_of(plan), settings, flags, journal):
+                aside.put_logs_back()
                 launcher = Launcher(journal, self._how, self._watch, self.warn, self._leader)
         except CkptError as error:
             seen = launcher.seen

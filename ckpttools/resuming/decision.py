@@ -17,6 +17,7 @@ from ckpttools.resuming.journal import Journal
 from ckpttools.resuming.plan import Plan, make_plan
 from ckpttools.resuming.staging import needs_of_choice, saves_after, steps_of_saves
 from ckpttools.resuming.supervision import Supervision
+from ckpttools.runs.frameworks.plain import PLAIN
 from ckpttools.wording import listed
 
 NO_GOOD_SAVE = "No good checkpoint is left to go back to."
@@ -163,5 +164,8 @@ def _plan(journal: Journal, choice: Choice, how: Supervision, *, may_stay: bool)
     is_unchanged = plan.changes == Changes() and not plan.reshards and not saves_after(output, choice.checkpoint.step)
     if not (journal.in_place or record.earlier_runs or (may_stay and is_unchanged)):
         moved = replace(record, earlier_runs=(output,))
-        plan = make_plan(moved, run_folder.default_output(output), choice, plan.world_size, auto=how.auto)
+        elsewhere = make_plan(moved, run_folder.default_output(output), choice, plan.world_size, auto=how.auto)
+        # A plain loop handles its own files, and only an argument can point all of that at another folder.
+        if choice.checkpoint.framework != PLAIN.name or elsewhere.command() != record.command:
+            plan = elsewhere
     return replace(plan, skipped_steps=tuple(journal.skipped_steps))

@@ -20,6 +20,7 @@ from ckpttools.resuming.hook.flags import flags_and_values
 from ckpttools.resuming.journal import JOURNAL, WITHOUT_JOURNAL, Journal, read_journal
 from ckpttools.resuming.record import IN_RUN, WHERE_STARTED, Record, read_record
 from ckpttools.resuming.sameness import in_any_job, scheduler_job
+from ckpttools.resuming.staging import steps_of_saves
 
 # What Hydra, `date` and Lightning put into a folder's name at each launch.
 _STAMP = re.compile(r"20\d\d([-_]?\d\d){2}[-_/T]?\d\d([-_:]?\d\d){1,2}|(?<=/version_)\d+")
@@ -48,6 +49,22 @@ def _words_in(word: str) -> list[str]:
 
 def _scripts(record: Record) -> set[Path]:
     return {record.cwd / part for word in record.command for part in _words_in(word) if part.endswith((".py", ".sh"))}
+
+
+def require_no_earlier_save_named(finished: Record, record: Record) -> None:
+    """Raise if a changed command asks for one save of a finished training, since it would be given the newest."""
+    runs = filter(None, (finished.run, *finished.earlier_runs))
+    steps = {path: step for run in runs for path, step in steps_of_saves(run).items()}
+    known = {value for _, value in flags_and_values(finished.command)}
+    for _, value in flags_and_values(record.command):
+        named = Path(os.path.realpath(record.cwd / os.path.expanduser(value)))
+        if value not in known and named in steps and steps[named] < max(steps.values()):
+            raise CkptError(
+                "other_training",
+                f"The training in {finished.run} has finished, and this command asks for its earlier save {value}.",
+                "Run an evaluation without ckpt. To train on from that save, use `ckpt resume` with `--step`.",
+                named,
+            )
 
 
 def has_trained_in(run: Path, record: Record) -> bool:

@@ -11,8 +11,8 @@ from ckpttools.resuming.plan import Plan
 
 _LOADS_BY_ITS_OWN_FLAG = ("accelerate", "deepspeed", "plain")
 _REFUSALS = ("not_resumed", "other_checkpoint")
-# The script may load without the flag. The first comes again, as its failure may have had another cause.
-_CHOICES = ("checkpoint", "folder", "nothing", "checkpoint")
+# Where a script loads by itself, its flag may mean a warm start. The checkpoint comes twice, as a crash may be chance.
+_CHOICES = ("nothing", "checkpoint", "folder", "checkpoint")
 
 
 class FlagTrials:
@@ -23,28 +23,27 @@ class FlagTrials:
         self._is_allowed = is_allowed and plan.choice.checkpoint.framework in _LOADS_BY_ITS_OWN_FLAG
         self._values = {"checkpoint": str(plan.staged), "folder": str(plan.staged.parent)}
         self._choices = list(filter(None, (journal.resume_flag_takes, *_CHOICES)))
-        self._flag: str | None = None
 
     def applied_to(self, settings: Settings) -> Settings:
-        self._flag = self._journal.resume_flag if self._is_allowed else None
-        if self._flag is None or (value := self._values.get(self._choices[0])) is None:
+        journal, value = self._journal, self._values.get(self._choices[0])
+        if not self._is_allowed:
             return settings
-        self._say(f"  Flag:    {self._flag} is set to {value}, unless the command has it")
-        return settings._replace(resume_flag=self._flag, resume_value=value)
+        if value is None:
+            return settings._replace(tries_without_flag=journal.resume_flag_takes is None)
+        self._say(f"  Flag:    ckpt sets {journal.resume_flag} for the {self._choices[0]}")
+        return settings._replace(resume_flag=journal.resume_flag, resume_value=value)
 
     def has_another(self, seen: Observed, ending: str) -> bool:
         """Call after each start, with its outcome or its error's code. Returns whether to start again."""
         journal = self._journal
-        if self._flag is None:
-            journal.resume_flag = seen.resume_flag or journal.resume_flag
-            is_retried = self._is_allowed and ending == "not_resumed" and seen.resume_flag is not None
-        elif seen.training_since is not None or ending == "finished":
-            journal.resume_flag_takes, is_retried = self._choices[0], False
-        else:
-            self._choices.pop(0)
-            crashed_on_it = ending == "crashed" and seen.precision is None and journal.resume_flag_takes is None
-            has_the_flag = self._flag in seen.unset_flags.values()
-            is_retried = bool(self._choices) and has_the_flag and (ending in _REFUSALS or crashed_on_it)
-        if is_retried:
-            self._say("The script did not load the checkpoint, so it starts again with its flag set another way.")
+        journal.resume_flag = seen.resume_flag or journal.resume_flag
+        if not self._is_allowed or journal.resume_flag not in seen.unset_flags.values():
+            return False
+        choice = self._choices.pop(0)
+        if seen.training_since is not None or ending == "finished":
+            journal.resume_flag_takes = choice
+            return False
+        crashed_on_it = ending == "crashed" and seen.precision is None and journal.resume_flag_takes is None
+        if is_retried := bool(self._choices) and (ending in _REFUSALS or crashed_on_it):
+            self._say("The script did not load the checkpoint, so it is started again.")
         return is_retried

@@ -65,6 +65,14 @@ class Aside:
                 self.path.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(file, self._place_of(file))
 
+    def put_logs_back(self) -> None:
+        """Undo a start from scratch that began them anew. One that the script appended to stays."""
+        with suppress(OSError):
+            for copy in filter(_is_log, self.path.iterdir()):
+                log, length = self.run / copy.name, copy.stat().st_size
+                if not log.exists() or log.stat().st_size < length:
+                    shutil.copyfile(copy, log)
+
     def put_back(self) -> None:
         """Return the saves of a launch that was refused before its first step."""
         for save in self.moved:

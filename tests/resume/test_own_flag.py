@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.resume.launching import launch, on_request, python
+from tests.resume.launching import PYTHON, launch, on_request, python
 
 
 def auto(folder, *flags, options=()):
@@ -38,7 +38,8 @@ def test_a_start_that_is_called_off_leaves_the_finished_run_as_it_was(tmp_path, 
     [
         pytest.param(("--folds", 2, "--style", "wipes"), [0, 2, 0], id="it would wipe, and has a second training"),
         *on_request(
-            pytest.param(("--style", "takes_a_folder"), [0, 2], id="the flag takes a folder"),
+            pytest.param(("--style", "takes_a_folder"), [0, 0, 2], id="the flag takes a folder"),
+            pytest.param(("--style", "runs_rm"), [0, 2], id="it would run rm"),
             pytest.param(("--style", "loads_by_itself"), [0, 2], id="the flag is for something else"),
         ),
     ],
@@ -48,6 +49,7 @@ def test_the_flag_is_set_for_the_first_training_alone(tmp_path, flags, began):
 
     assert (status, [attempt["step"] for attempt in result["attempts"]]) == (0, [None, 40])
     assert began_at(tmp_path) == began
+    assert (tmp_path / "out/log.csv").read_text().split() == list("12345")
 
 
 def test_a_script_that_would_wipe_its_checkpoint_is_stopped(tmp_path):
@@ -78,7 +80,35 @@ def test_a_second_training_never_goes_on_from_the_first_ones_checkpoint(tmp_path
 
 def test_a_copy_of_a_save_follows_it_to_the_new_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("OUT", "out")
+    launch("run", "--json", "--", *python("own_flag", "--crash", 3, "--style", "copies_best"), cwd=tmp_path)
 
-    _, result = auto(tmp_path, "--crash", 3, "--style", "copies_best")
+    _, result = launch("resume", "--json", cwd=tmp_path)
 
     assert [torch.load(tmp_path / run / "best.pt")["epoch"] for run in ("out", result["output"])] == [2, 3]
+
+
+@pytest.mark.parametrize("case", ["another script writes there", *on_request("an experiment inside", "an evaluation")])
+def test_a_finished_run_does_not_take_over_other_commands(tmp_path, monkeypatch, case):
+    monkeypatch.setenv("OUT", "out")
+    _, first = auto(tmp_path, "--style", "wipes", "copies_best")
+    journal = (tmp_path / "out/_ckpt/journal.json").read_bytes()
+
+    if case == "an experiment inside":
+        monkeypatch.setenv("OUT", "out/inside")
+        assert auto(tmp_path, "--style", "wipes", "copies_best")[1]["output"] == first["output"] + "/inside"
+    elif case == "an evaluation":
+        assert auto(tmp_path, "--out_dir", "out", "--resume", "out/best.pt")[1]["error"]["code"] == "other_training"
+    else:
+        export = [PYTHON, "-c", "import torch; torch.save({}, 'out/best.pt'); torch.save({}, 'out/export.pt')"]
+        assert launch("run", "--auto", "--json", "--", *export, cwd=tmp_path)[0] == 0
+    assert (tmp_path / "out/_ckpt/journal.json").read_bytes() == journal
+
+
+@pytest.mark.parametrize("style", ["clears", *on_request("copies_best")])
+def test_a_loop_whose_folder_no_argument_names_stays_in_it(tmp_path, monkeypatch, style):
+    monkeypatch.setenv("OUT", "out")
+
+    status, result = auto(tmp_path, "--crash", 3, "--style", style)
+
+    assert (status, result["output"]) == (0, str(tmp_path / "out"))
+    assert [attempt["last_step"] for attempt in result["attempts"]] == [40, 100]

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any, Iterator
 
 from .buffered import PlainReader, access_failure
-from .fresh_start import patch_torch_save
+from .fresh_start import patch_writes
 from .patching import Call, Function, Patches, need
 from .paths import is_within
 from .plain_files import patch_plain
@@ -20,11 +20,11 @@ from .session import Session
 
 def patch_torch(torch: Any, patches: Patches, session: Session) -> None:
     # First and by itself, as it must outlast the wrappers that step aside for a second training.
-    session.resume_flag.guard(torch, session.refuse_shared_checkpoint, is_first_training=session.resuming)
+    session.resume_flag.guard(torch, session)
     if session.resuming:
         _patch_for_resume(torch, patches, session)
     patch_plain(torch, patches, session)
-    patch_torch_save(torch, patches, session)
+    patch_writes(torch, patches, session)
 
 
 def _patch_for_resume(torch: Any, patches: Patches, session: Session) -> None:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
+import json
 import os
+import re
 import shutil
 from contextlib import suppress
 from typing import Any
@@ -10,10 +13,13 @@ from typing import Any
 from .gate import CLOSED, wait_at_gate
 from .patching import Function, Patches
 from .paths import is_named_as_output, is_within
+from .resume_flag import program
 from .session import Session
 from .settings import RANKS_FOLDER
 
-_JOURNAL = os.path.join("_ckpt", "journal.json")
+_OWN_FOLDER = "_ckpt"
+_JOURNAL = os.path.join(_OWN_FOLDER, "journal.json")
+_TENSOR_SUFFIXES = (".pt", ".pth", ".tar", ".ckpt", ".bin", ".safetensors")
 _LEVELS_BELOW_A_RUN = 3
 
 
@@ -22,22 +28,66 @@ def guard_removals(session: Session) -> None:
 
     @patches.around(shutil, "rmtree")
     def rmtree(original: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(path, (str, bytes, os.PathLike)) and kwargs.get("dir_fd") is None:
-            folder = os.path.realpath(os.fsdecode(path))
-            _require_checkpoint_spared(folder, session)
-            _hold(session, folder, exists=True)
+        if not isinstance(path, (str, os.PathLike)) or not os.path.isdir(path) or kwargs.get("dir_fd") is not None:
+            return original(path, *args, **kwargs)
+        folder = os.path.realpath(path)
+        _require_checkpoint_spared(folder, session)
+        with suppress(OSError):
+            if os.listdir(folder):
+                _hold(session, folder, exists=True)
+        if session.settings.run == folder and is_within(session.folder, folder):
+            return _empty_around_own_folder(folder, original)
+        if os.path.isdir(os.path.join(folder, _OWN_FOLDER)):
+            with suppress(OSError):  # The supervisor may be writing there just now.
+                return original(path, *args, **kwargs)
         return original(path, *args, **kwargs)
 
     patches.apply()
 
 
-def patch_torch_save(torch: Any, patches: Patches, session: Session) -> None:
+def _empty_around_own_folder(run: str, rmtree: Function) -> None:
+    """A loop may clear its folder before each save. The hook itself lies there, and the journal."""
+    for path in (os.path.join(run, name) for name in os.listdir(run) if name != _OWN_FOLDER):
+        with suppress(FileNotFoundError):  # Another rank does the same.
+            (rmtree if os.path.isdir(path) and not os.path.islink(path) else os.unlink)(path)
+
+
+def patch_writes(torch: Any, patches: Patches, session: Session) -> None:
     if session.settings.auto and not session.resuming:
 
         @patches.around(torch, "save", "obj", "f")
         def save(original: Function, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
             _hold_before_writing(session, f)
             return original(obj, f, *args, **kwargs)
+
+    elif session.settings.tries_without_flag:
+        _stop_at_any_removal(patches, session)
+
+
+def _stop_at_any_removal(patches: Patches, session: Session) -> None:
+    """A false alarm costs little here, as the script is then started with its flag."""
+    run = str(session.settings.run)
+
+    def is_on_trial() -> bool:
+        return bool(session.resume_flag.unset) and session.resuming and not session.loaded and not _has_trained(session)
+
+    def remove(original: Function, path: Any, **kwargs: Any) -> Any:
+        if not kwargs and os.fsdecode(path).endswith(_TENSOR_SUFFIXES) and is_on_trial():
+            folder = os.path.realpath(os.path.dirname(os.fsdecode(path)))
+            if is_within(folder, run):
+                session.refuse_fresh_start(f"was about to delete {path} without loading the checkpoint.")
+        return original(path, **kwargs)
+
+    def start(original: Function, *args: Any, **kwargs: Any) -> Any:
+        line = next((str(word) for word in (*args, kwargs.get("args")) if isinstance(word, (str, list, tuple))), "")
+        if re.search(r"\brm\b", line) and os.path.basename(run) in line and is_on_trial():
+            session.refuse_fresh_start(f"was about to run {line} without loading the checkpoint.")
+        return original(*args, **kwargs)
+
+    patches.around(os, "remove")(remove)
+    patches.around(os, "unlink")(remove)
+    patches.around(os, "system")(start)
+    patches.around(importlib.import_module("subprocess").Popen, "__init__")(start)
 
 
 def patch_save_file(module: Any, patches: Patches, session: Session) -> None:
@@ -62,17 +112,28 @@ def _hold(session: Session, folder: str, *, exists: bool) -> None:
     run = folder
     for _ in range(1 + _LEVELS_BELOW_A_RUN * exists):  # A new file further down may be a new experiment's.
         if os.path.exists(os.path.join(run, _JOURNAL)):
-            is_output = is_named_as_output(run) or (run == folder and not is_within(os.getcwd(), run))
-            wait_at_gate(session.folder, run, is_output=is_output)
+            is_own_file = exists and run == folder and not is_within(os.getcwd(), run) and _was_trained_by_this(run)
+            wait_at_gate(session.folder, run, is_output=is_own_file or is_named_as_output(run))
             return
         run = os.path.dirname(run)
 
 
+def _was_trained_by_this(run: str) -> bool:
+    """Another script may only be exporting into the run, or keeping a cache there."""
+    with suppress(OSError, ValueError, LookupError, TypeError), open(os.path.join(run, _JOURNAL), "rb") as journal:
+        return program() in map(os.path.basename, json.load(journal)["record"]["command"])
+    return False
+
+
 def _require_checkpoint_spared(folder: str, session: Session) -> None:
     settings = session.settings
-    if not session.resuming or session.loaded or session.claim.has_finished():
-        return
-    if any(is_within(path, folder) for path in (str(settings.checkpoint), *settings.earlier_runs)):
-        with suppress(OSError):
-            if not os.listdir(os.path.join(session.folder, RANKS_FOLDER)):  # Later, it is a wrapper that tidies up.
-                session.refuse_fresh_start(f"was about to delete {folder} without loading {settings.checkpoint}.")
+    is_in_it = any(is_within(path, folder) for path in (str(settings.checkpoint), *settings.earlier_runs))
+    if session.resuming and is_in_it and not session.loaded and not _has_trained(session):
+        session.refuse_fresh_start(f"was about to delete {folder} without loading {settings.checkpoint}.")
+
+
+def _has_trained(session: Session) -> bool:
+    """In any process. From then on, one that has loaded nothing is a wrapper that tidies up."""
+    with suppress(OSError):
+        return session.claim.has_finished() or bool(os.listdir(os.path.join(session.folder, RANKS_FOLDER)))
+    return True

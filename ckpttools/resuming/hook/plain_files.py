@@ -131,8 +131,11 @@ class _Saves:
         """A script makes `model_best.pt` by copying its save, which is not where it believes."""
 
         def copy(original: Function, src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
-            if (source := self._redirected.get(_path_of(src) or "")) and _path_of(dst):
-                src, dst = source, self._session.redirect(dst)
+            source, target = _path_of(src) or "", _path_of(dst) or ""
+            if source in self._redirected:
+                # Any other copy may be renamed next, or lie in a folder that the script made itself.
+                is_alike = all(part(source) == part(target) for part in (os.path.dirname, _suffix_of))
+                src, dst = self._redirected[source], self._session.redirect(dst) if is_alike else dst
             return original(src, dst, *args, **kwargs)
 
         if not self._redirected:
@@ -265,6 +268,10 @@ def _in_checkpoint(path: str, session: Session) -> str | None:
 def _has_other_ranks() -> bool:
     """Then names that differ in their digits may be those of different ranks."""
     return rank_and_world_size()[1] > 1
+
+
+def _suffix_of(path: str) -> str:
+    return os.path.splitext(path)[1]
 
 
 def _path_of(file: Any) -> str | None:

@@ -20,7 +20,7 @@ def program() -> str:
 
 
 class ResumeFlag:
-    """The checkpoint is for the command's first training, so the flag is taken back once that has begun."""
+    """The checkpoint is for the command's first training, so the flag is taken back when another is set up."""
 
     def __init__(self, settings: Settings, emit: Callable[..., None]) -> None:
         self._settings, self._emit = settings, emit
@@ -47,17 +47,24 @@ class ResumeFlag:
         for parsed, name, _, value in self._given:
             setattr(parsed, name, value)
 
-    def take_back(self) -> None:
+    def _take_back(self) -> None:
         for parsed, name, own, value in self._given:
             if getattr(parsed, name, None) is value:
                 setattr(parsed, name, own)
 
-    def guard(self, torch: Any, refuse: Callable[[], None], *, is_first_training: bool) -> None:
+    def guard(self, torch: Any, session: Any) -> None:
         """Refuse to fill a later training's optimizer from the checkpoint, if the script or a wrapper passed it on."""
+        is_first_training = session.resuming
         if not (self._is_from_the_variable or (is_first_training and self._settings.resume_flag)):
             return
         patches, is_reread = Patches(), False
         filled: list[weakref.ref[Any]] = []  # The first may be gone by then.
+
+        @patches.around(torch.optim.Optimizer, "__init__")
+        def init(original: Function, *args: Any, **kwargs: Any) -> None:
+            if session.has_begun:
+                self._take_back()
+            original(*args, **kwargs)
 
         @patches.around(torch, "load", "f")
         def load(original: Function, f: Any, *args: Any, **kwargs: Any) -> Any:
@@ -72,7 +79,7 @@ class ResumeFlag:
         def load_state_dict(original: Function, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             is_new = all(known() is not optimizer for known in filled)
             if not is_first_training or (is_reread and is_new and (self._given or self._is_from_the_variable)):
-                refuse()
+                session.refuse_shared_checkpoint()
             filled.append(weakref.ref(optimizer))
             return original(optimizer, *args, **kwargs)
 

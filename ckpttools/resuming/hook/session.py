@@ -210,7 +210,6 @@ class Session:
         if not self.claim_training():
             return
         self.require_loaded()
-        self.resume_flag.take_back()
         if rank_and_world_size()[0] == 0:
             self._require_same_training_if_finished()
         if self.settings.gradient_checkpointing and not self.can_checkpoint_activations:

@@ -51,6 +51,8 @@ class Settings(NamedTuple):
     resume_flag: str | None = None
     """A script and its own flag for resuming, as in `train.py --resume`. It is set unless the command has it."""
     resume_value: str | None = None
+    tries_without_flag: bool = False
+    """If the script has such a flag and needs it, it will be started again with it."""
     twins: Sequence[str] = ()
     """The names of a plain loop's saves of the checkpoint's step, such as one for each rank."""
 
