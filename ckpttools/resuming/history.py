@@ -54,11 +54,12 @@ def _scripts(record: Record) -> set[Path]:
 def require_no_earlier_save_named(finished: Record, record: Record) -> None:
     """Raise if a changed command asks for one save of a finished training, since it would be given the newest."""
     runs = filter(None, (finished.run, *finished.earlier_runs))
-    steps = {path: step for run in runs for path, step in steps_of_saves(run).items()}
+    # A wrapper may name the newest save of the folder that it knows.
+    earlier = {path for saves in map(steps_of_saves, runs) for path in saves if saves[path] < max(saves.values())}
     known = {value for _, value in flags_and_values(finished.command)}
     for _, value in flags_and_values(record.command):
         named = Path(os.path.realpath(record.cwd / os.path.expanduser(value)))
-        if value not in known and named in steps and steps[named] < max(steps.values()):
+        if value not in known and named in earlier:
             raise CkptError(
                 "other_training",
                 f"The training in {finished.run} has finished, and this command asks for its earlier save {value}.",

@@ -26,7 +26,7 @@ class FlagTrials:
 
     def applied_to(self, settings: Settings) -> Settings:
         journal, value = self._journal, self._values.get(self._choices[0])
-        if not self._is_allowed:
+        if not self._is_allowed or journal.resume_flag is None:
             return settings
         if value is None:
             return settings._replace(tries_without_flag=journal.resume_flag_takes is None)
