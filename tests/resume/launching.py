@@ -29,6 +29,11 @@ def on_request(*cases):
     return cases if os.environ.get("CKPT_TEST_ALL_TRAININGS") else ()
 
 
+def only_on_request(test):
+    """The same for a whole test, which is otherwise not collected."""
+    return test if on_request(test) else None
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -13,6 +13,7 @@ from tests.resume.launching import (
     launch,
     on_request,
     one_rank,
+    only_on_request,
     python,
     steps,
     torchrun,
@@ -151,7 +152,7 @@ def test_two_ranks_carry_on_and_one_is_refused(tmp_path, monkeypatch):
     assert (status, result["error"]["code"]) == (1, "rank_count")
 
 
-@wide
+@only_on_request
 def test_loop_that_saves_on_its_main_process_alone(tmp_path, monkeypatch):
     monkeypatch.setenv("ACCELERATE_USE_CPU", "1")
     script = torchrun(2, "accelerate", "--resume", "newest", "--precision", "bf16", "--stop", 30, "--main_saves", 1)

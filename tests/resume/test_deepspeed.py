@@ -17,6 +17,7 @@ from tests.resume.launching import (
     launch,
     on_request,
     one_rank,
+    only_on_request,
     python,
     steps,
     torchrun,
@@ -73,8 +74,8 @@ def test_rank_count_that_cannot_keep_the_batch_is_refused_before_launch(old, tmp
     [
         "0",
         "3+offload",
-        *(pytest.param(z, marks=wide) for z in ("2", "3", "2+offload")),
-        *on_request("1", "0+native", "2+offload+native"),
+        *(pytest.param(z, marks=wide) for z in ("2", "3")),
+        *on_request("1", "2+offload", "0+native", "2+offload+native"),
     ],
 )
 def test_each_stage_is_rescued_from_its_masters(zero, tmp_path):
@@ -135,7 +136,7 @@ def test_loop_with_its_own_batch_size_or_no_load_is_refused(tmp_path):
     assert result["error"]["code"] == "not_resumed"
 
 
-@wide
+@only_on_request
 def test_deepspeed_launcher_and_torchrun_with_a_module(old, tmp_path):
     script = python("deepspeed", "--zero", 2, "--stop", 30)[1:]
     launcher = [PYTHON, "-m", "deepspeed.launcher.runner", "--master_port", free_port(), "--include", "localhost:0"]

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.resume.launching import launch, on_request, python
+from tests.resume.launching import launch, on_request, only_on_request, python
 
 
 @pytest.mark.parametrize(
@@ -23,6 +23,7 @@ def test_only_the_bad_batch_is_skipped_and_the_rate_comes_back(tmp_path, options
     assert [step for step in moved if moved[step] == "False"] == ["43"]
 
 
+@only_on_request
 def test_folders_that_nobody_watched_are_counted_by_their_optimizer_and_a_typed_command_needs_its_flag(tmp_path):
     script = python("epoch_folders", "--output_dir", "out", "--crash", 45)
     subprocess.run(script, cwd=tmp_path, capture_output=True)
@@ -34,6 +35,7 @@ def test_folders_that_nobody_watched_are_counted_by_their_optimizer_and_a_typed_
     assert [(attempt["step"], attempt["last_step"]) for attempt in result["attempts"]] == [(1, 120)]
 
 
+@only_on_request
 def test_a_wrapper_learns_of_the_checkpoint_from_the_environment(tmp_path):
     line = shlex.join(python("epoch_folders", "--output_dir", "out", "--crash", 45))
     wrapper = ["sh", "-c", f'{line} ${{CKPT_CHECKPOINT:+--start_at "$CKPT_CHECKPOINT"}}']

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.resume.launching import PYTHON, launch, on_request, python
+from tests.resume.launching import PYTHON, launch, on_request, only_on_request, python
 
 
 def auto(folder, *flags, options=()):
@@ -78,6 +78,7 @@ def test_a_second_training_never_goes_on_from_the_first_ones_checkpoint(tmp_path
     assert (status, result["error"]["code"]) == (1, "other_checkpoint")
 
 
+@only_on_request
 def test_a_copy_of_a_save_follows_it_to_the_new_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("OUT", "out")
     launch("run", "--json", "--", *python("own_flag", "--crash", 3, "--style", "copies_best"), cwd=tmp_path)

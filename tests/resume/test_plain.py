@@ -140,13 +140,15 @@ def test_an_optimizer_never_goes_on_without_the_weights_of_its_step(rescued, tmp
     ("options", "flags", "step"),
     [
         pytest.param((), ("--crash", 110, "--best", 2), 100, id="an older best copy"),
-        pytest.param(("--in-place",), ("--crash", 110, "--best", 5), 100, id="a best copy of the same step"),
-        pytest.param((), ("--nan", 79), 60, id="a rollback"),
-        pytest.param(("--in-place",), ("--nan", 79), 60, id="a rollback in place"),
-        pytest.param((), ("--crash", 110, "--link"), 100, id="a link"),
-        pytest.param((), ("--kill", 4), 60, id="a kill between the files"),
-        pytest.param(("--in-place",), ("--cut", 4), 60, id="a kill within a file"),
         pytest.param(("--in-place",), ("--nan", 79, "--link"), 60, id="a link to a ruined save"),
+        pytest.param((), ("--kill", 4), 60, id="a kill between the files"),
+        *on_request(
+            pytest.param(("--in-place",), ("--crash", 110, "--best", 5), 100, id="a best copy of the same step"),
+            pytest.param((), ("--nan", 79), 60, id="a rollback"),
+            pytest.param(("--in-place",), ("--nan", 79), 60, id="a rollback in place"),
+            pytest.param((), ("--crash", 110, "--link"), 100, id="a link"),
+            pytest.param(("--in-place",), ("--cut", 4), 60, id="a kill within a file"),
+        ),
     ],
 )
 def test_a_loop_that_saves_only_its_epoch_goes_on_with_the_files_of_the_right_step(tmp_path, options, flags, step):

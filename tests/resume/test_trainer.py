@@ -96,7 +96,7 @@ def test_folder_fixed_in_the_script_is_warned_of_and_keeps_its_checkpoints(old, 
     assert steps(run)[80]["dtype"] == "bfloat16", "the script's own log"
 
 
-@pytest.mark.parametrize("zero", ["2", pytest.param("3", marks=wide), *on_request("1", "2+offload", "3+offload")])
+@pytest.mark.parametrize("zero", ["3", *on_request("1", "2", "2+offload", "3+offload")])
 def test_zero_run_is_rescued_with_a_split_batch(zero, tmp_path):
     old = OldRun.train(tmp_path, one_rank("trainer", "--zero", zero))
     assert old.died == (HALF == "float16")
@@ -110,7 +110,7 @@ def test_zero_run_is_rescued_with_a_split_batch(zero, tmp_path):
     assert_rescued(new)
 
 
-@pytest.mark.parametrize("zero", [None, pytest.param("3", marks=wide), *on_request("2")])
+@pytest.mark.parametrize("zero", [pytest.param("3", marks=wide), *on_request(None, "2")])
 def test_lora_on_a_half_precision_base_goes_on_in_fp32_with_less_memory(zero, tmp_path):
     script = (one_rank("trainer", "--zero", zero) if zero else python("trainer")) + ["--lora", "1", "--stop", "20"]
     old = OldRun.train(tmp_path, script)
