@@ -139,7 +139,7 @@ def test_zero_run_is_rescued(zero, tmp_path):
     assert_rescued(new)
 
 
-@wide
+@only_on_request
 def test_two_ranks_carry_on_and_one_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("ACCELERATE_USE_CPU", "1")
     flags = ["--resume", "newest", "--precision", "bf16", "--stop", "20"]

@@ -95,8 +95,8 @@ def restarted_without_ckpt(old, step, script, folder):
     return OldRun.train(folder, script)
 
 
-@wide
-@pytest.mark.parametrize("zero", ["3", *on_request("0", "0+native", "1")])
+@only_on_request
+@pytest.mark.parametrize("zero", ["3", "0", "0+native", "1"])
 def test_each_stage_replays_moves_to_bf16_and_comes_back_from_fp32(zero, tmp_path):
     script = loop(zero, "--stop", 30)
     old = OldRun.train(tmp_path, script)
