@@ -9,11 +9,10 @@ from pathlib import Path
 
 from ckpttools.errors import UnsupportedError
 from ckpttools.resuming.choose import folder_now, is_link_to_a_sibling
-from ckpttools.resuming.hook.paths import rank_in
+from ckpttools.resuming.hook.paths import TENSOR_SUFFIXES, rank_in
 from ckpttools.runs.file_saves import COUNTED_STEPS, entries_of, has_weights_in, kept_folders, place_of, series_of
 from ckpttools.wording import natural_order
 
-TENSOR_SUFFIXES = (".pt", ".pth", ".tar", ".ckpt", ".bin", ".safetensors")
 _LOG_NAME = re.compile(r"\.(log|out|err|jsonl|csv|tsv)$|tfevents|^log")
 _MODEL_NAME = re.compile(r".*\.safetensors|.*model.*\.(bin|pt|pth)")
 _LARGEST_OTHER_BYTES = 50_000_000

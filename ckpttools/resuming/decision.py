@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from ckpttools.errors import CkptError
@@ -111,19 +112,16 @@ def _runs(journal: Journal) -> list[Path]:
 
 def _choose(journal: Journal, how: Supervision, log: Log) -> Choice | None:
     choice, fp16 = None, journal.record.changes.precision is None
+    last_good = partial(choose.last_good_checked, log=log, quick=how.quick, stays_in_fp16=fp16, as_the_watch=how.auto)
     for run in _runs(journal):
         saves = steps_of_saves(run).items()
         others = inherited.among(dict(saves), journal.inherited)
         others -= {path for path, step in saves if (path, step) == journal.asked_for}
         too_late = others | {path for path, step in saves if (path, step) in journal.too_late}
-        choice, report = choose.last_good_checked(
-            run, log, quick=how.quick, stays_in_fp16=fp16, too_late=too_late, as_the_watch=how.auto
-        )
+        choice, report = last_good(run, too_late=too_late)
         if choice and (behind := _ranks_left_behind(journal, choice)):
             of_that_step = {path for path, step in saves if step == choice.checkpoint.step}
-            earlier, _ = choose.last_good_checked(
-                run, log, quick=how.quick, stays_in_fp16=fp16, too_late=too_late | of_that_step, as_the_watch=how.auto
-            )
+            earlier, _ = last_good(run, too_late=too_late | of_that_step)
             if earlier and not _ranks_left_behind(journal, earlier):
                 choice = replace(earlier, reason=f"step {choice.checkpoint.step} lacks {listed(behind)}")
         asked = journal.asked_for

@@ -16,6 +16,7 @@ from urllib.parse import quote, unquote
 
 from ckpttools.resuming import companions, run_folder
 from ckpttools.resuming.choose import Choice, folder_now
+from ckpttools.resuming.hook.paths import TENSOR_SUFFIXES
 from ckpttools.resuming.inherited import among
 from ckpttools.resuming.journal import SaveAt
 from ckpttools.resuming.plan import Plan
@@ -56,7 +57,7 @@ class Aside:
     def _has_a_copy(self, file: Path) -> bool:
         """Return True for weights that an earlier attempt's folder holds already."""
         copies = (folder / file.name for folder in self.path.parent.glob("attempt-*"))
-        is_weights = file.suffix in companions.TENSOR_SUFFIXES
+        is_weights = file.suffix in TENSOR_SUFFIXES
         return is_weights and any(copy.is_file() and filecmp.cmp(file, copy) for copy in copies)
 
     def copy_logs(self) -> None:

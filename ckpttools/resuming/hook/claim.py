@@ -28,7 +28,7 @@ class Claim:
         holder = self._read(str(_rank()))
         if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
             return bool(holder) and holder[0] != self._command
-        if os.path.exists(os.path.join(self._folder, _FINISHED)):
+        if self.has_finished():
             return True
         if not holder:
             first = self._read("0")

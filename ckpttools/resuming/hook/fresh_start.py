@@ -11,15 +11,14 @@ from contextlib import suppress
 from typing import Any
 
 from .gate import CLOSED, wait_at_gate
+from .listings import OWN_FOLDER
 from .patching import Function, Patches
-from .paths import is_named_as_output, is_within
+from .paths import TENSOR_SUFFIXES, is_named_as_output, is_within
 from .resume_flag import program
 from .session import Session
 from .settings import RANKS_FOLDER
 
-_OWN_FOLDER = "_ckpt"
-_JOURNAL = os.path.join(_OWN_FOLDER, "journal.json")
-_TENSOR_SUFFIXES = (".pt", ".pth", ".tar", ".ckpt", ".bin", ".safetensors")
+_JOURNAL = os.path.join(OWN_FOLDER, "journal.json")
 _LEVELS_BELOW_A_RUN = 3
 
 
@@ -37,7 +36,7 @@ def guard_removals(session: Session) -> None:
                 _hold(session, folder, exists=True)
         if session.settings.run == folder and is_within(session.folder, folder):
             return _empty_around_own_folder(folder, original)
-        if os.path.isdir(os.path.join(folder, _OWN_FOLDER)):
+        if os.path.isdir(os.path.join(folder, OWN_FOLDER)):
             with suppress(OSError):  # The supervisor may be writing there just now.
                 return original(path, *args, **kwargs)
         return original(path, *args, **kwargs)
@@ -47,7 +46,7 @@ def guard_removals(session: Session) -> None:
 
 def _empty_around_own_folder(run: str, rmtree: Function) -> None:
     """A loop may clear its folder before each save. The hook itself lies there, and the journal."""
-    for path in (os.path.join(run, name) for name in os.listdir(run) if name != _OWN_FOLDER):
+    for path in (os.path.join(run, name) for name in os.listdir(run) if name != OWN_FOLDER):
         with suppress(FileNotFoundError):  # Another rank does the same.
             (rmtree if os.path.isdir(path) and not os.path.islink(path) else os.unlink)(path)
 
@@ -72,7 +71,7 @@ def _stop_at_any_removal(patches: Patches, session: Session) -> None:
         return bool(session.resume_flag.unset) and session.resuming and not session.loaded and not _has_trained(session)
 
     def remove(original: Function, path: Any, **kwargs: Any) -> Any:
-        if not kwargs and os.fsdecode(path).endswith(_TENSOR_SUFFIXES) and is_on_trial():
+        if not kwargs and os.fsdecode(path).endswith(TENSOR_SUFFIXES) and is_on_trial():
             folder = os.path.realpath(os.path.dirname(os.fsdecode(path)))
             if is_within(folder, run):
                 session.refuse_fresh_start(f"was about to delete {path} without loading the checkpoint.")

@@ -9,7 +9,7 @@ from typing import Any, Iterator
 
 from .patching import Function
 
-_OWN_FOLDER = "_ckpt"
+OWN_FOLDER = "_ckpt"
 _OWN_FILES = ("lock", "run.json", "journal.json", "kept-v1", "steps-v1")
 
 
@@ -46,7 +46,7 @@ class _Entries:
         return self
 
     def __next__(self) -> Any:
-        return next(entry for entry in self._entries if os.fsdecode(entry.name) != _OWN_FOLDER)
+        return next(entry for entry in self._entries if os.fsdecode(entry.name) != OWN_FOLDER)
 
     def __enter__(self) -> _Entries:
         return self
@@ -56,14 +56,14 @@ class _Entries:
 
 
 def _names(names: list[Any]) -> list[Any]:
-    return [name for name in names if os.fsdecode(name) != _OWN_FOLDER]
+    return [name for name in names if os.fsdecode(name) != OWN_FOLDER]
 
 
 def _holds_own_folder(path: Any) -> bool:
     """A script may have a folder of that name itself."""
     if path is not None and not isinstance(path, (str, bytes, os.PathLike)):
         return False
-    own = os.path.join(os.fsdecode(path or "."), _OWN_FOLDER)
+    own = os.path.join(os.fsdecode(path or "."), OWN_FOLDER)
     return os.path.isdir(own) and any(os.path.exists(os.path.join(own, name)) for name in _OWN_FILES)
 
 

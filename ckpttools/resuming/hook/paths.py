@@ -10,6 +10,7 @@ from typing import Sequence
 from .flags import flags_and_values
 from .settings import Settings
 
+TENSOR_SUFFIXES = (".pt", ".pth", ".tar", ".ckpt", ".bin", ".safetensors")
 _LAUNCHER_WORD = re.compile(r"accelerate|launch|deepspeed|ds|torchrun|srun|mpirun|env|(ba)?sh|run|python[\d.]*")
 _NAMES_AN_INPUT = re.compile(r"name|data|token|cache|config|pythonpath|^-*(model|m)$")
 _NAMES_A_SETTING = re.compile(r"steps|limit|strategy|every|interval|type|precision|runs$")
